@@ -1,0 +1,86 @@
+// The Python module. jax_cutensor/_native.pyi describes it.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "contraction.h"
+#include "device.h"
+#include "handler.h"
+#include "libraries.h"
+#include "plan.h"
+#include "plan_cache.h"
+
+namespace jax_cutensor {
+namespace {
+
+namespace nb = nanobind;
+
+using TensorTuple =
+    std::tuple<std::string, std::vector<int64_t>, std::vector<int32_t>, bool>;
+using ContractionTuple = std::tuple<TensorTuple, TensorTuple, TensorTuple, std::string>;
+using PreferenceTuple = std::tuple<std::string, int32_t, uint64_t>;
+
+Contraction FromTuple(const ContractionTuple& contraction) {
+  const auto& [lhs, rhs, out, compute] = contraction;
+  return {std::make_from_tuple<Tensor>(lhs), std::make_from_tuple<Tensor>(rhs),
+          std::make_from_tuple<Tensor>(out), compute};
+}
+
+Preference FromTuple(const PreferenceTuple& preference) {
+  const auto& [algorithm, kernel_rank, workspace_limit] = preference;
+  return {AlgorithmNamed(algorithm), kernel_rank, workspace_limit};
+}
+
+size_t Load(const std::string& cutensor, const std::string& driver) {
+  GetDriver(driver.c_str());
+  return GetCutensor(cutensor.c_str()).version;
+}
+
+uint64_t Suggest(int ordinal, const ContractionTuple& contraction) {
+  return SuggestedWorkspace(ActiveDevice(ordinal), FromTuple(contraction));
+}
+
+uint64_t Require(int ordinal, const ContractionTuple& contraction,
+                 const PreferenceTuple& preference) {
+  return CachedPlan(ActiveDevice(ordinal), FromTuple(contraction),
+                    FromTuple(preference))
+      ->workspace_bytes();
+}
+
+nb::dict Stages() {
+  nb::dict stages;
+  stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(Instantiate));
+  stages["initialize"] = nb::capsule(reinterpret_cast<void*>(Initialize));
+  stages["execute"] = nb::capsule(reinterpret_cast<void*>(Execute));
+  return stages;
+}
+
+nb::dict StateType() {
+  nb::dict type;
+  type["type_id"] = nb::capsule(StateTypeId());
+  type["type_info"] = nb::capsule(StateTypeInfo());
+  return type;
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::exception<Refused>(m, "Refused", PyExc_RuntimeError);
+  m.attr("FFI_API_VERSION") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  m.attr("PLAN_CACHE_CAPACITY") = kPlanCacheCapacity;
+  m.def("stages", Stages);
+  m.def("state_type", StateType);
+
+  using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
+  m.def("load", Load, ReleaseGil());
+  m.def("suggested_workspace", Suggest, ReleaseGil());
+  m.def("required_workspace", Require, ReleaseGil());
+}
+
+}  // namespace jax_cutensor

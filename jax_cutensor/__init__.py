@@ -1,0 +1,9 @@
+"""An einsum for JAX that runs on NVIDIA cuTENSOR."""
+
+from jax_cutensor._api.contract import contract
+from jax_cutensor._options import options
+from jax_cutensor._primitive.definition import contractions_saveable
+
+einsum = contract
+
+__all__ = ["contract", "contractions_saveable", "einsum", "options"]

@@ -1,0 +1,96 @@
+"""Checks the arguments of `contract`, and reduces them to one hashable value."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from jax_cutensor import _precision
+from jax_cutensor._dtypes import DType
+from jax_cutensor._network import parsing, paths
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """All that `contract` was asked, but for the operands' values and types."""
+
+    schedule: paths.Schedule
+    conjugate: tuple[bool, ...]
+    precision: _precision.Precision
+    preferred_dtype: DType | None
+    out_sharding: NamedSharding | None
+
+
+def read(
+    arguments: Sequence[Any],
+    *,
+    optimize: paths.Optimize,
+    precision: lax.PrecisionLike,
+    preferred_element_type: DTypeLike | None,
+    out_sharding: NamedSharding | PartitionSpec | None,
+    conjugate: Sequence[bool] | None,
+) -> tuple[Request, list[Any]]:
+    expression, given = parsing.split_arguments(*arguments)
+    operands = [_operand(value, index) for index, value in enumerate(given)]
+    network = parsing.to_network(expression, tuple(map(np.shape, operands)))
+    request = Request(
+        schedule=paths.schedule(network, optimize),
+        conjugate=_conjugate(conjugate, len(operands)),
+        precision=_precision.parse(precision),
+        preferred_dtype=_preferred_dtype(preferred_element_type),
+        out_sharding=_out_sharding(out_sharding),
+    )
+    return request, operands
+
+
+def _operand(value: Any, index: int) -> Any:
+    if (to_array := getattr(value, "__jax_array__", None)) is not None:
+        value = to_array()
+    is_array = hasattr(value, "shape") and hasattr(value, "dtype")
+    if not is_array and not isinstance(value, int | float | complex):
+        raise TypeError(
+            f"Operand {index} must be an array or a scalar, but is a "
+            f"{type(value).__name__}. Convert it with jnp.asarray."
+        )
+    return value
+
+
+def _conjugate(flags: Any, count: int) -> tuple[bool, ...]:
+    if flags is None:
+        return (False,) * count
+    if not np.iterable(flags) or not all(isinstance(f, bool | np.bool_) for f in flags):
+        raise TypeError(
+            f"conjugate must be a sequence of one bool per operand, but is {flags!r}."
+        )
+    if len(flags) != count:
+        raise ValueError(f"conjugate has {len(flags)} flag(s) for {count} operand(s).")
+    return tuple(map(bool, flags))
+
+
+def _preferred_dtype(dtype: DTypeLike | None) -> DType | None:
+    if dtype is None:
+        return None
+    try:
+        return np.dtype(dtype)
+    except TypeError:
+        raise TypeError(
+            f"preferred_element_type must be a dtype, but is {dtype!r}."
+        ) from None
+
+
+def _out_sharding(sharding: Any) -> NamedSharding | None:
+    if sharding is None or isinstance(sharding, NamedSharding):
+        return sharding
+    if not isinstance(sharding, PartitionSpec):
+        raise TypeError(
+            f"out_sharding must be a NamedSharding or a PartitionSpec, but is {sharding!r}."
+        )
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        raise ValueError(f"out_sharding={sharding} needs a mesh. Use jax.set_mesh.")
+    return NamedSharding(mesh, sharding)

@@ -1,0 +1,51 @@
+"""What we need from JAX that has no stable spelling. Check it for each new JAX."""
+
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import primitives
+from jax.interpreters import mlir
+
+from jax_cutensor._dtypes import DType
+
+
+def convert(x: jax.Array, dtype: DType, *, weak_type: bool) -> jax.Array:
+    """`x.astype(dtype)`, but able to make a weak type."""
+    if (x.dtype, jax.typeof(x).weak_type) == (dtype, weak_type):
+        return x
+    converted: jax.Array = primitives.convert_element_type_p.bind(
+        x, new_dtype=dtype, weak_type=weak_type, sharding=None
+    )
+    return converted
+
+
+def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
+    """Under `shard_map`, makes each array vary over all the axes that any does.
+
+    The transpose of this cast is the `psum` that a replicated operand's gradient needs.
+    """
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*varying)
+    return [
+        x if axes == union else lax.pcast(x, tuple(sorted(union - axes)), to="varying")
+        for x, axes in zip(arrays, varying, strict=True)
+    ]
+
+
+def cotangent_type(primal: Any) -> Any:
+    """The abstract value of the cotangent of a transpose rule's linear argument."""
+    return primal.aval.to_ct_aval()
+
+
+def is_on_one_device(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the operation being lowered will escape XLA's partitioner."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.ShardingContext):
+        return context.num_devices == 1
+    sizes = context.mesh.shape
+    return all(sizes[axis] == 1 for axis in sizes if axis not in context.manual_axes)
+
+
+def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export

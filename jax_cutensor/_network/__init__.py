@@ -1,0 +1,1 @@
+"""From subscripts and shapes to a list of pairwise steps."""

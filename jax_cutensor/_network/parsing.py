@@ -1,0 +1,198 @@
+"""Turns einsum's subscripts, in either notation, into a checked `Network`."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+from opt_einsum import get_symbol
+
+Shape: TypeAlias = tuple[int, ...]
+Term: TypeAlias = tuple[Hashable, ...]  # The user's labels, and perhaps an Ellipsis.
+
+
+@dataclasses.dataclass(frozen=True)
+class Expression:
+    """The subscripts as they were written. An implicit output is `None`."""
+
+    inputs: tuple[Term, ...]
+    output: Term | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """An einsum whose modes are single characters, each of one extent.
+
+    Attributes:
+      inputs: each operand's modes, once its `broadcast_axes` are squeezed out.
+      broadcast_axes: each operand's axes of size 1 whose mode is longer elsewhere.
+    """
+
+    inputs: tuple[str, ...]
+    output: str
+    extents: tuple[tuple[str, int], ...]
+    broadcast_axes: tuple[tuple[int, ...], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _EllipsisAxis:
+    """The label of an axis under `...`. They line up from the right."""
+
+    index: int
+
+    def __repr__(self) -> str:
+        return f"'...' (its axis {self.index})"
+
+
+def split_arguments(first: Any, *rest: Any) -> tuple[Expression, tuple[Any, ...]]:
+    """Separates the subscripts from the operands, in either of einsum's notations."""
+    if isinstance(first, str):
+        return _parse_string(first), rest
+    if not rest:
+        raise TypeError(
+            "Expected a string of subscripts and then the operands, or operands that "
+            f"alternate with lists of labels, but got one {type(first).__name__}."
+        )
+    arguments = (first, *rest)
+    inputs = tuple(
+        _parse_list(labels, f"operand {index}")
+        for index, labels in enumerate(arguments[1::2])
+    )
+    output = _parse_list(arguments[-1], "the output") if len(arguments) % 2 else None
+    return Expression(inputs, output), arguments[: 2 * len(inputs) : 2]
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse_string(subscripts: str) -> Expression:
+    def parse_term(text: str) -> Term:
+        head, ellipsis, tail = text.partition("...")
+        for stray in ".->,":
+            if stray in head + tail:
+                raise ValueError(
+                    f"Subscripts {subscripts!r} have a stray {stray!r} in {text!r}. "
+                    "There may be one '->', and one '...' in each term."
+                )
+        return (*head, ..., *tail) if ellipsis else tuple(head)
+
+    inputs, arrow, output = "".join(subscripts.split()).partition("->")
+    return Expression(
+        tuple(map(parse_term, inputs.split(","))), parse_term(output) if arrow else None
+    )
+
+
+def _parse_list(labels: Any, owner: str) -> Term:
+    try:
+        term = tuple(labels)
+        hash(term)
+    except TypeError:
+        raise TypeError(
+            f"The labels of {owner} must be a sequence of hashable values, such as "
+            f"integers, but are a {type(labels).__name__}: {labels!r:.80}"
+        ) from None
+    if term.count(...) > 1:
+        raise ValueError(f"The labels of {owner} have more than one Ellipsis.")
+    return term
+
+
+@functools.lru_cache(maxsize=4096)
+def to_network(expression: Expression, shapes: tuple[Shape, ...]) -> Network:
+    """Checks `expression` against its operands' shapes, and resolves what it implies."""
+    if len(expression.inputs) != len(shapes):
+        raise ValueError(
+            f"The subscripts have {len(expression.inputs)} input term(s), but "
+            f"{len(shapes)} operand(s) were given."
+        )
+    inputs = [
+        _label_axes(term, shape, index)
+        for index, (term, shape) in enumerate(
+            zip(expression.inputs, shapes, strict=True)
+        )
+    ]
+    extents = _extents(inputs, shapes)
+    output = _output(expression.output, inputs)
+    modes = _name_modes(extents)
+
+    kept, broadcast = [], []
+    for term, shape in zip(inputs, shapes, strict=True):
+        axes = [
+            axis for axis, label in enumerate(term) if shape[axis] != extents[label]
+        ]
+        kept.append(
+            "".join(modes[x] for axis, x in enumerate(term) if axis not in axes)
+        )
+        broadcast.append(tuple(axes))
+    return Network(
+        inputs=tuple(kept),
+        output="".join(modes[label] for label in output),
+        extents=tuple((modes[label], extent) for label, extent in extents.items()),
+        broadcast_axes=tuple(broadcast),
+    )
+
+
+def _expand(term: Term, rank: int) -> Term:
+    """Replaces the Ellipsis in `term`, if there is one, by `rank` labels."""
+    if ... not in term:
+        return term
+    at = term.index(...)
+    return (*term[:at], *map(_EllipsisAxis, range(-rank, 0)), *term[at + 1 :])
+
+
+def _label_axes(term: Term, shape: Shape, index: int) -> Term:
+    labels = _expand(term, len(shape) - len(term) + 1)
+    if len(labels) != len(shape):
+        raise ValueError(
+            f"Operand {index} has shape {shape}, of {len(shape)} axes, but "
+            f"{len(labels)} label(s): {list(labels)}."
+        )
+    return labels
+
+
+def _extents(inputs: Sequence[Term], shapes: Sequence[Shape]) -> dict[Hashable, int]:
+    extents: dict[Hashable, int] = {}
+    source: dict[Hashable, int] = {}
+    for index, (term, shape) in enumerate(zip(inputs, shapes, strict=True)):
+        for label, size in zip(term, shape, strict=True):
+            if size != (first := shape[term.index(label)]):
+                raise ValueError(
+                    f"Label {label!r} repeats in operand {index}, of shape {shape}, with "
+                    f"sizes {first} and {size}. A diagonal needs equal sizes."
+                )
+            if extents.get(label, 1) == 1:
+                extents[label], source[label] = size, index
+            elif size not in (1, extents[label]):
+                raise ValueError(
+                    f"Label {label!r} has size {extents[label]} in operand "
+                    f"{source[label]}, of shape {shapes[source[label]]}, but size {size} "
+                    f"in operand {index}, of shape {shape}. Sizes must be equal, or 1."
+                )
+    return extents
+
+
+def _output(written: Term | None, inputs: Sequence[Term]) -> Term:
+    uses = collections.Counter(itertools.chain.from_iterable(inputs))
+    named = [label for label in uses if not isinstance(label, _EllipsisAxis)]
+    if written is None:
+        once: list[Any] = [label for label in named if uses[label] == 1]
+        try:
+            written = (..., *sorted(once))
+        except TypeError:
+            raise TypeError(
+                f"An implicit output is in sorted order, but the labels {once} cannot be "
+                "sorted. Give the output's labels."
+            ) from None
+    output = _expand(written, len(uses) - len(named))
+    for label, count in collections.Counter(output).items():
+        if label not in uses:
+            raise ValueError(f"Output label {label!r} is in no operand.")
+        if count > 1:
+            raise ValueError(f"Label {label!r} appears {count} times in the output.")
+    return output
+
+
+def _name_modes(labels: Iterable[Hashable]) -> dict[Hashable, str]:
+    """A character for each label. Letters stay, so that jaxprs read like the source."""
+    letters = {x for x in labels if isinstance(x, str) and len(x) == 1 and x.isalpha()}
+    spare = (mode for mode in map(get_symbol, itertools.count()) if mode not in letters)
+    return {x: str(x) if x in letters else next(spare) for x in labels}

@@ -1,0 +1,177 @@
+"""A contraction of two tensors as a plain value, and its canonical form."""
+
+import dataclasses
+import itertools
+import math
+from typing import NamedTuple
+
+from opt_einsum import get_symbol
+
+from jax_cutensor import _dtypes
+from jax_cutensor._dtypes import DType
+from jax_cutensor._precision import Precision
+
+LONGEST_MODE = 2**31 - 1  # cuTENSOR's limit.
+
+
+class Subscripts(NamedTuple):
+    """The modes of a pair, a character each.
+
+    No mode repeats within a tensor, and each is in at least two of the three.
+    """
+
+    lhs: str
+    rhs: str
+    out: str
+
+    def __repr__(self) -> str:
+        return f"{self.lhs},{self.rhs}->{self.out}"
+
+    def unused_mode(self) -> str:
+        used = self.lhs + self.rhs
+        return next(m for m in map(get_symbol, itertools.count()) if m not in used)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """A row-major array. In a program being exported, extents may be symbolic."""
+
+    modes: str
+    shape: tuple[int, ...]
+    dtype: DType
+    conjugate: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_complex(self) -> bool:
+        return _dtypes.is_complex(self.dtype)
+
+    def __str__(self) -> str:
+        text = f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
+        return f"conj({text})" if self.conjugate else text
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    """`out = lhs * rhs`, summed over the modes that `out` lacks.
+
+    A real `out` of complex operands is the real part of that sum.
+    """
+
+    lhs: Tensor
+    rhs: Tensor
+    out: Tensor
+    precision: Precision
+
+    def __str__(self) -> str:
+        return f"{self.subscripts} of {self.lhs} and {self.rhs} to {self.out}"
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.lhs, self.rhs, self.out
+
+    @property
+    def subscripts(self) -> Subscripts:
+        return Subscripts(self.lhs.modes, self.rhs.modes, self.out.modes)
+
+    @property
+    def extents(self) -> dict[str, int]:
+        modes, shape = self.lhs.modes + self.rhs.modes, self.lhs.shape + self.rhs.shape
+        return dict(zip(modes, shape, strict=True))
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(extent, int) for extent in self.extents.values())
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.extents.values()
+
+    @property
+    def rank(self) -> int:
+        return max(len(tensor.modes) for tensor in self.tensors)
+
+    @property
+    def batch_modes(self) -> str:
+        lhs, rhs, out = self.subscripts
+        return "".join(mode for mode in out if mode in lhs and mode in rhs)
+
+    @property
+    def summed_modes(self) -> str:
+        return "".join(mode for mode in self.lhs.modes if mode not in self.out.modes)
+
+    @property
+    def free_modes(self) -> tuple[str, str]:
+        """For each operand, the modes that the other lacks."""
+        lhs, rhs, _ = self.subscripts
+        return (
+            "".join(mode for mode in lhs if mode not in rhs),
+            "".join(mode for mode in rhs if mode not in lhs),
+        )
+
+    @property
+    def width(self) -> DType:
+        """The real type in which the operands are multiplied."""
+        return _dtypes.operand_width(self.lhs.dtype, self.rhs.dtype, self.out.dtype)
+
+    @property
+    def product_dtype(self) -> DType:
+        """The type of the sum, before it is cast to `out`'s."""
+        width = _dtypes.common_width(self.width, self.out.dtype)
+        return _dtypes.at_width(width, self.lhs.dtype, self.rhs.dtype)
+
+    @property
+    def bytes(self) -> int:
+        return sum(tensor.bytes for tensor in self.tensors)
+
+    @property
+    def flops(self) -> int:
+        per_term = 2 << (self.lhs.is_complex + self.rhs.is_complex)
+        return per_term * math.prod(self.extents.values())
+
+    def size(self, modes: str) -> int:
+        extents = self.extents
+        return math.prod(extents[mode] for mode in modes)
+
+    def canonical(self) -> "Pair":
+        """The same contraction of the same memory, with the fewest modes.
+
+        Modes of extent 1 are dropped, neighbours that travel together are merged, and
+        the rest are named in order of appearance.
+        """
+        extents = {mode: n for mode, n in self.extents.items() if n != 1}
+        terms = ["".join(m for m in term if m in extents) for term in self.subscripts]
+
+        def can_merge(outer: str, inner: str) -> bool:
+            merged = extents[outer] * extents[inner]
+            return (
+                all(outer + inner in t for t in terms if outer in t or inner in t)
+                and isinstance(merged, int)
+                and merged <= LONGEST_MODE
+            )
+
+        # From the inside outwards, so that a mode has absorbed all that it can by the
+        # time that its own neighbour is looked at.
+        for side in (0, 1):
+            for outer, inner in reversed(list(itertools.pairwise(terms[side]))):
+                if can_merge(outer, inner):
+                    extents[outer] *= extents.pop(inner)
+                    terms = [term.replace(inner, "") for term in terms]
+
+        names = {mode: get_symbol(index) for index, mode in enumerate(extents)}
+        lhs, rhs, out = (
+            dataclasses.replace(
+                tensor,
+                modes="".join(names[mode] for mode in term),
+                shape=tuple(extents[mode] for mode in term),
+            )
+            for tensor, term in zip(self.tensors, terms, strict=True)
+        )
+        return Pair(lhs, rhs, out, self.precision)

@@ -1,0 +1,56 @@
+"""Reduces JAX's many spellings of `precision=` to one."""
+
+from typing import Any, TypeAlias
+
+import jax
+from jax import lax
+
+from jax_cutensor import _dtypes
+from jax_cutensor._dtypes import DType
+
+# One of `_LEVELS`, the name of a `lax.DotAlgorithmPreset`, or a `lax.DotAlgorithm`.
+Precision: TypeAlias = str | lax.DotAlgorithm
+
+_LEVELS = ("default", "high", "highest")
+
+
+def parse(precision: lax.PrecisionLike) -> Precision:
+    """Validates `precision`. For `None`, it reads `jax.default_matmul_precision`."""
+    if precision is None:
+        precision = jax.config.jax_default_matmul_precision or "default"
+    if isinstance(precision, lax.DotAlgorithm):
+        return precision
+    name = (
+        precision.name if isinstance(precision, lax.DotAlgorithmPreset) else precision
+    )
+    if isinstance(name, str) and name in lax.DotAlgorithmPreset.__members__:
+        return "default" if name == "DEFAULT" else name
+    is_pair = isinstance(precision, tuple | list) and len(precision) == 2
+    levels: Any = precision if is_pair else [precision]
+    try:
+        names = [lax.Precision(level).name.lower() for level in levels]
+    except (ValueError, TypeError):
+        raise ValueError(
+            f"precision must be None, one of {_LEVELS}, a lax.Precision or a pair of "
+            f"them, a lax.DotAlgorithmPreset or a lax.DotAlgorithm, but is {precision!r}."
+        ) from None
+    return max(names, key=_LEVELS.index)
+
+
+def for_types(precision: Precision, lhs: DType, rhs: DType, out: DType) -> Precision:
+    """Replaces an algorithm by a level, where one is as accurate on these types."""
+    width = _dtypes.operand_width(lhs, rhs, out)
+    if precision in _LEVELS:
+        return precision
+    if width == _dtypes.FLOAT64 or precision == "F32_F32_F32":
+        return "highest"
+    native = {
+        "float16": "F16_F16_F32",
+        "bfloat16": "BF16_BF16_F32",
+        "float32": "TF32_TF32_F32",
+    }
+    if precision == native[width.name]:
+        return "high"
+    if _dtypes.is_complex(lhs) or _dtypes.is_complex(rhs):
+        return "highest"  # XLA's algorithms would discard the imaginary parts.
+    return precision

@@ -1,0 +1,167 @@
+"""The primitive, and its rules. Each rule relabels the modes and binds it again."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+from jax.interpreters import xla as xla_interpreter
+from jax.sharding import NamedSharding
+
+from jax_cutensor import _compat, _dtypes, _precision
+from jax_cutensor._dtypes import DType
+from jax_cutensor._options import Options
+from jax_cutensor._pair import Pair, Subscripts, Tensor
+from jax_cutensor._routes import xla
+
+contract_p = Primitive("cutensor_contract")
+
+
+def contract_pair(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    *,
+    subscripts: Subscripts,
+    conjugate: tuple[bool, bool],
+    dtype: DType,
+    precision: _precision.Precision,
+    options: Options,
+    out_sharding: NamedSharding | None,
+) -> jax.Array:
+    """Contracts two arrays to `dtype`, taking the real part if that is real."""
+    params: dict[str, Any] = {
+        "subscripts": subscripts,
+        "conjugate": (
+            conjugate[0] and _dtypes.is_complex(lhs.dtype),
+            conjugate[1] and _dtypes.is_complex(rhs.dtype),
+        ),
+        "dtype": dtype,
+        "precision": precision,
+    }
+    if not _dtypes.is_supported(dtype):
+        return xla.einsum(to_pair(lhs, rhs, **params), lhs, rhs, dtype, out_sharding)
+    result: jax.Array = contract_p.bind(
+        *_compat.vary_alike(lhs, rhs),
+        **params,
+        options=options,
+        out_sharding=out_sharding,
+    )
+    return result
+
+
+def contractions_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
+    """A `jax.checkpoint` policy that saves the results of `contract`, and of dots."""
+    dots_saveable = jax.checkpoint_policies.dots_saveable
+    return primitive is contract_p or bool(dots_saveable(primitive, *args, **params))
+
+
+def to_pair(
+    lhs: Any,
+    rhs: Any,
+    *,
+    subscripts: Subscripts,
+    conjugate: tuple[bool, bool],
+    dtype: DType,
+    precision: _precision.Precision,
+) -> Pair:
+    """Describes one use of the primitive, given arrays or their abstract values."""
+    modes, shape = subscripts.lhs + subscripts.rhs, lhs.shape + rhs.shape
+    out_shape = tuple(shape[modes.index(mode)] for mode in subscripts.out)
+    if _dtypes.is_supported(dtype):
+        precision = _precision.for_types(precision, lhs.dtype, rhs.dtype, dtype)
+    return Pair(
+        Tensor(subscripts.lhs, lhs.shape, lhs.dtype, conjugate[0]),
+        Tensor(subscripts.rhs, rhs.shape, rhs.dtype, conjugate[1]),
+        Tensor(subscripts.out, out_shape, dtype),
+        precision,
+    )
+
+
+def _abstract_eval(
+    lhs: Any, rhs: Any, *, options: Options, out_sharding: Any, **params: Any
+) -> Any:
+    # Tracing the dot inherits its rules for sharding and for varying axes.
+    dot = functools.partial(
+        xla.contract, to_pair(lhs, rhs, **params), out_sharding=out_sharding
+    )
+    (out,) = jax.make_jaxpr(dot)(lhs, rhs).out_avals
+    return out.update(weak_type=lhs.weak_type and rhs.weak_type)
+
+
+def _transpose_lhs(
+    cotangent: jax.Array,
+    lhs: Any,
+    rhs: jax.Array,
+    *,
+    subscripts: Subscripts,
+    conjugate: tuple[bool, bool],
+    dtype: DType,
+    out_sharding: NamedSharding | None,
+    **params: Any,
+) -> jax.Array:
+    # JAX transposes without conjugating, so only the operand's own flag does that:
+    # the transpose of x -> conj(x) y is c -> conj(c y), which is conj(c) conj(y).
+    out = _compat.cotangent_type(lhs)
+    return contract_pair(
+        cotangent,
+        rhs,
+        subscripts=Subscripts(subscripts.out, subscripts.rhs, subscripts.lhs),
+        conjugate=(conjugate[0], conjugate[0] != conjugate[1]),
+        dtype=out.dtype,
+        out_sharding=out.sharding if out.sharding.mesh.explicit_axes else None,
+        **params,
+    )
+
+
+def _transpose_rhs(
+    cotangent: jax.Array,
+    lhs: jax.Array,
+    rhs: Any,
+    *,
+    subscripts: Subscripts,
+    conjugate: tuple[bool, bool],
+    **params: Any,
+) -> jax.Array:
+    swapped = Subscripts(subscripts.rhs, subscripts.lhs, subscripts.out)
+    return _transpose_lhs(
+        cotangent, rhs, lhs, subscripts=swapped, conjugate=conjugate[::-1], **params
+    )
+
+
+def _batch(
+    operands: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    subscripts: Subscripts,
+    out_sharding: NamedSharding | None,
+    **params: Any,
+) -> tuple[jax.Array, int]:
+    """The mapped axis is one more mode, wherever it lies, so nothing is moved."""
+    mode = subscripts.unused_mode()
+    lhs, rhs = (
+        modes if axis is None else modes[:axis] + mode + modes[axis:]
+        for modes, axis in zip(subscripts[:2], axes, strict=True)
+    )
+    if out_sharding is not None:
+        mesh_axes = [
+            jax.typeof(operand).sharding.spec.partitions[axis]
+            for operand, axis in zip(operands, axes, strict=True)
+            if axis is not None
+        ]
+        spec = out_sharding.spec
+        out_sharding = out_sharding.update(
+            spec=spec.update(partitions=(mesh_axes[0], *spec.partitions))
+        )
+    batched = Subscripts(lhs, rhs, mode + subscripts.out)
+    out = contract_pair(
+        *operands, subscripts=batched, out_sharding=out_sharding, **params
+    )
+    return out, 0
+
+
+contract_p.def_impl(functools.partial(xla_interpreter.apply_primitive, contract_p))
+contract_p.def_abstract_eval(_abstract_eval)
+ad.defbilinear(contract_p, _transpose_lhs, _transpose_rhs)
+batching.primitive_batchers[contract_p] = _batch

@@ -1,0 +1,1 @@
+"""Which route runs a pair, and with which plan."""

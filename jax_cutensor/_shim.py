@@ -1,0 +1,102 @@
+"""Imports the C++ shim, registers its handlers with XLA, and finds cuTENSOR."""
+
+import functools
+import importlib
+import importlib.metadata
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+CALL_TARGET = "jax_cutensor_contract"
+
+
+class MissingCutensorError(RuntimeError):
+    """There is a GPU, but no usable cuTENSOR."""
+
+
+def _import_native() -> Any:
+    try:
+        return importlib.import_module("jax_cutensor._native")
+    except ImportError as error:
+        folder = Path(__file__).parent
+        if (folder.parent / "CMakeLists.txt").exists():
+            advice = (
+                f"Python found the source folder {folder}, which has no built shim "
+                "and shadows any installed copy. Run from another directory, or "
+                f"install that folder in place: `pip install -e {folder.parent}`."
+            )
+        else:
+            advice = f"The installation in {folder} is damaged. Reinstall it."
+        raise ImportError(
+            f"jax_cutensor's compiled shim failed to import ({error}). {advice}"
+        ) from error
+
+
+def _runtime_ffi_version() -> tuple[int, ...]:
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    parts = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header))
+    return int(parts["MAJOR"]), int(parts["MINOR"])
+
+
+def register(module: Any, platform: str) -> None:
+    """Makes `CALL_TARGET` run the handlers of `module` on `platform`."""
+    # XLA's own check comes late, says little, and can stop the backend from starting.
+    built, runtime = module.FFI_API_VERSION, _runtime_ffi_version()
+    if built > runtime:
+        raise ImportError(
+            f"jax_cutensor was built for version {built} of XLA's FFI, but jaxlib "
+            f"{importlib.metadata.version('jaxlib')} has only {runtime}. Upgrade JAX, "
+            "or reinstall jax_cutensor without --no-build-isolation."
+        )
+    jax.ffi.register_ffi_type(f"{CALL_TARGET}_state", module.state_type(), platform)
+    jax.ffi.register_ffi_target(CALL_TARGET, module.stages(), platform)
+
+
+def local_gpu() -> jax.Device | None:
+    """The GPU on which to make plans while lowering, if this process has one."""
+    try:
+        gpus = jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return None
+    default = jax.config.jax_default_device
+    return default if default in gpus else gpus[0]
+
+
+def _install_command() -> str:
+    gpu = local_gpu()
+    is_cuda12 = gpu is not None and "cuda 12" in gpu.client.platform_version
+    return f"pip install 'cutensor-cu{12 if is_cuda12 else 13}>=2.9,<3'"
+
+
+@functools.cache
+def _load() -> int | str:
+    """cuTENSOR's version, or why it did not load. Searching again would be slow."""
+    from cuda import pathfinder
+
+    try:
+        path = pathfinder.load_nvidia_dynamic_lib("cutensor").abs_path
+    except (RuntimeError, OSError) as error:
+        cause = str(error).splitlines()[0]
+        return f"cuTENSOR could not be loaded ({cause}). Run `{_install_command()}`"
+    try:
+        return native.load(path or "libcutensor.so.2", "libcuda.so.1")
+    except RuntimeError as error:
+        return f"cuTENSOR could not be loaded: {error}"
+
+
+def load_cutensor() -> str:
+    """Loads cuTENSOR unless that is done, and returns its version."""
+    version = _load()
+    if isinstance(version, str):
+        raise MissingCutensorError(version)
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+
+
+if TYPE_CHECKING:
+    from jax_cutensor import _native as native
+elif sys.platform == "linux":  # JAX has no CUDA elsewhere, so no shim is built.
+    native = _import_native()
+    register(native, "CUDA")
