@@ -9,6 +9,9 @@ from jax.interpreters import mlir
 
 from jax_cutensor._dtypes import DType
 
+# The `inline=` with which a `jit` leaves no trace in the enclosing jaxpr.
+INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
 
 def convert(x: jax.Array, dtype: DType, *, weak_type: bool) -> jax.Array:
     """`x.astype(dtype)`, but able to make a weak type."""

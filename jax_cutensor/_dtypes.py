@@ -14,7 +14,7 @@ _COMPLEX = (np.dtype(np.complex64), np.dtype(np.complex128))
 
 
 def is_supported(dtype: DType) -> bool:
-    """Whether the primitive takes `dtype`: a real or complex type of 16 bits or more."""
+    """Whether the primitive takes `dtype`: an inexact type of 16 bits or more."""
     return dtype in (*HALVES, FLOAT32, FLOAT64, *_COMPLEX)
 
 

@@ -1,8 +1,6 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from jax.ffi import TypeRegistration
-
 # dtype, shape, modes, whether to conjugate
 _Tensor: TypeAlias = tuple[str, Sequence[int], Sequence[int], bool]
 # lhs, rhs, result, compute type
@@ -19,7 +17,7 @@ class Refused(RuntimeError):
 def stages() -> dict[str, Any]:
     """The custom call's handlers, for `jax.ffi.register_ffi_target`."""
 
-def state_type() -> TypeRegistration:
+def state_type() -> dict[str, Any]:
     """The handlers' state, for `jax.ffi.register_ffi_type`."""
 
 def load(cutensor: str, driver: str, /) -> int:

@@ -29,7 +29,7 @@ class Subscripts(NamedTuple):
 
     def unused_mode(self) -> str:
         used = self.lhs + self.rhs
-        return next(m for m in map(get_symbol, itertools.count()) if m not in used)
+        return str(next(m for m in map(get_symbol, itertools.count()) if m not in used))
 
 
 @dataclasses.dataclass(frozen=True)

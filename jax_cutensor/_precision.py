@@ -17,7 +17,7 @@ _LEVELS = ("default", "high", "highest")
 def parse(precision: lax.PrecisionLike) -> Precision:
     """Validates `precision`. For `None`, it reads `jax.default_matmul_precision`."""
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision or "default"
+        precision = jax.default_matmul_precision.value or "default"
     if isinstance(precision, lax.DotAlgorithm):
         return precision
     name = (
@@ -32,7 +32,8 @@ def parse(precision: lax.PrecisionLike) -> Precision:
     except (ValueError, TypeError):
         raise ValueError(
             f"precision must be None, one of {_LEVELS}, a lax.Precision or a pair of "
-            f"them, a lax.DotAlgorithmPreset or a lax.DotAlgorithm, but is {precision!r}."
+            "them, a lax.DotAlgorithmPreset or a lax.DotAlgorithm, but is "
+            f"{precision!r}."
         ) from None
     return max(names, key=_LEVELS.index)
 

@@ -61,7 +61,7 @@ def local_gpu() -> jax.Device | None:
         gpus = jax.local_devices(backend="cuda")
     except RuntimeError:
         return None
-    default = jax.config.jax_default_device
+    default = jax.default_device.value
     return default if default in gpus else gpus[0]
 
 
@@ -74,10 +74,10 @@ def _install_command() -> str:
 @functools.cache
 def _load() -> int | str:
     """cuTENSOR's version, or why it did not load. Searching again would be slow."""
-    from cuda import pathfinder
+    import cuda.pathfinder
 
     try:
-        path = pathfinder.load_nvidia_dynamic_lib("cutensor").abs_path
+        path = cuda.pathfinder.load_nvidia_dynamic_lib("cutensor").abs_path
     except (RuntimeError, OSError) as error:
         cause = str(error).splitlines()[0]
         return f"cuTENSOR could not be loaded ({cause}). Run `{_install_command()}`"
@@ -96,7 +96,9 @@ def load_cutensor() -> str:
 
 
 if TYPE_CHECKING:
-    from jax_cutensor import _native as native
+    from jax_cutensor import _native
+
+    native = _native
 elif sys.platform == "linux":  # JAX has no CUDA elsewhere, so no shim is built.
     native = _import_native()
     register(native, "CUDA")

@@ -1,7 +1,7 @@
 """Checks the arguments of `contract`, and reduces them to one hashable value."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jax_cutensor import _precision
-from jax_cutensor._dtypes import DType
 from jax_cutensor._network import parsing, paths
 
 
@@ -22,7 +21,7 @@ class Request:
     schedule: paths.Schedule
     conjugate: tuple[bool, ...]
     precision: _precision.Precision
-    preferred_dtype: DType | None
+    preferred_dtype: str | None  # A name, because NumPy holds that float64 == None.
     out_sharding: NamedSharding | None
 
 
@@ -63,7 +62,9 @@ def _operand(value: Any, index: int) -> Any:
 def _conjugate(flags: Any, count: int) -> tuple[bool, ...]:
     if flags is None:
         return (False,) * count
-    if not np.iterable(flags) or not all(isinstance(f, bool | np.bool_) for f in flags):
+    if not isinstance(flags, Collection) or not all(
+        isinstance(f, bool | np.bool_) for f in flags
+    ):
         raise TypeError(
             f"conjugate must be a sequence of one bool per operand, but is {flags!r}."
         )
@@ -72,11 +73,11 @@ def _conjugate(flags: Any, count: int) -> tuple[bool, ...]:
     return tuple(map(bool, flags))
 
 
-def _preferred_dtype(dtype: DTypeLike | None) -> DType | None:
+def _preferred_dtype(dtype: DTypeLike | None) -> str | None:
     if dtype is None:
         return None
     try:
-        return np.dtype(dtype)
+        return np.dtype(dtype).name
     except TypeError:
         raise TypeError(
             f"preferred_element_type must be a dtype, but is {dtype!r}."
@@ -88,7 +89,8 @@ def _out_sharding(sharding: Any) -> NamedSharding | None:
         return sharding
     if not isinstance(sharding, PartitionSpec):
         raise TypeError(
-            f"out_sharding must be a NamedSharding or a PartitionSpec, but is {sharding!r}."
+            "out_sharding must be a NamedSharding or a PartitionSpec, but is "
+            f"{sharding!r}."
         )
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:

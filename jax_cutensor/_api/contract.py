@@ -63,7 +63,7 @@ def contract(
 
 
 # An eager call then runs one cached executable, and a traced call is traced once.
-@functools.partial(jax.jit, static_argnums=0, inline=True)
+@functools.partial(jax.jit, static_argnums=0, inline=_compat.INLINE)
 def _contract(request: arguments.Request, *operands: jax.Array) -> jax.Array:
     if request.out_sharding is None or len(request.schedule.steps) <= 1:
         return _evaluate(request, *operands)
@@ -108,31 +108,32 @@ def _evaluate(request: arguments.Request, *operands: jax.Array) -> jax.Array:
 
 
 def _result_type(
-    operands: Sequence[jax.Array], preferred: DType | None
+    operands: Sequence[jax.Array], preferred: str | None
 ) -> tuple[DType, bool]:
     if preferred is None:
         promoted: Any = jax.dtypes.result_type(*operands, return_weak_type_flag=True)
         return promoted[0], promoted[1]
+    # This warns, as the rest of JAX does, about a 64-bit type while x64 is off.
+    dtype = jax.eval_shape(lambda: jnp.zeros((), preferred)).dtype
     for index, operand in enumerate(operands):
-        if _dtypes.is_complex(operand.dtype) and not _dtypes.is_complex(preferred):
+        if _dtypes.is_complex(operand.dtype) and not _dtypes.is_complex(dtype):
             raise TypeError(
-                f"preferred_element_type={preferred.name} would discard the imaginary "
+                f"preferred_element_type={preferred} would discard the imaginary "
                 f"part of operand {index}, which is {operand.dtype}. Take `.real` of "
                 "the result instead."
             )
-    # This warns, as the rest of JAX does, about a 64-bit type while x64 is off.
-    return jax.eval_shape(lambda: jnp.zeros((), preferred)).dtype, False
+    return dtype, False
 
 
 def _partial_type(result: DType, *operands: DType) -> DType:
-    """The type of a partial result: the final one's, but real for as long as it can be."""
+    """The type of a partial result: the final one's, but real while it can be."""
     return (
         _dtypes.at_width(result, *operands) if _dtypes.is_supported(result) else result
     )
 
 
 def _cast(operand: jax.Array, result: DType) -> jax.Array:
-    """Gives the result's type to an operand that has no floating-point width of its own."""
+    """Gives the result's width to a weak, integer, bool or 8-bit operand."""
     is_foreign = _dtypes.is_supported(result) and not _dtypes.is_supported(
         operand.dtype
     )

@@ -98,7 +98,7 @@ def _parse_list(labels: Any, owner: str) -> Term:
 
 @functools.lru_cache(maxsize=4096)
 def to_network(expression: Expression, shapes: tuple[Shape, ...]) -> Network:
-    """Checks `expression` against its operands' shapes, and resolves what it implies."""
+    """Checks `expression` against the shapes, and resolves what it implies."""
     if len(expression.inputs) != len(shapes):
         raise ValueError(
             f"The subscripts have {len(expression.inputs)} input term(s), but "
@@ -156,16 +156,17 @@ def _extents(inputs: Sequence[Term], shapes: Sequence[Shape]) -> dict[Hashable, 
         for label, size in zip(term, shape, strict=True):
             if size != (first := shape[term.index(label)]):
                 raise ValueError(
-                    f"Label {label!r} repeats in operand {index}, of shape {shape}, with "
-                    f"sizes {first} and {size}. A diagonal needs equal sizes."
+                    f"Label {label!r} repeats in operand {index}, of shape {shape}, "
+                    f"with sizes {first} and {size}. A diagonal needs equal sizes."
                 )
             if extents.get(label, 1) == 1:
                 extents[label], source[label] = size, index
             elif size not in (1, extents[label]):
                 raise ValueError(
                     f"Label {label!r} has size {extents[label]} in operand "
-                    f"{source[label]}, of shape {shapes[source[label]]}, but size {size} "
-                    f"in operand {index}, of shape {shape}. Sizes must be equal, or 1."
+                    f"{source[label]}, of shape {shapes[source[label]]}, but size "
+                    f"{size} in operand {index}, of shape {shape}. Sizes must be "
+                    "equal, or 1."
                 )
     return extents
 
@@ -179,8 +180,8 @@ def _output(written: Term | None, inputs: Sequence[Term]) -> Term:
             written = (..., *sorted(once))
         except TypeError:
             raise TypeError(
-                f"An implicit output is in sorted order, but the labels {once} cannot be "
-                "sorted. Give the output's labels."
+                f"An implicit output is in sorted order, but the labels {once} cannot "
+                "be sorted. Give the output's labels."
             ) from None
     output = _expand(written, len(uses) - len(named))
     for label, count in collections.Counter(output).items():

@@ -22,7 +22,7 @@ def register() -> None:
 
 def lower(
     ctx: mlir.LoweringRuleContext,
-    *operands: mlir.ir.Value,
+    *operands: Any,
     is_cuda: bool,
     options: Options,
     out_sharding: NamedSharding | None,

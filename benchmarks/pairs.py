@@ -1,0 +1,139 @@
+"""Checks and times the pairs in case files, beside jnp.einsum and torch.einsum."""
+
+import argparse
+import functools
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import case as cases
+from benchmarks import contenders, report, timing
+from benchmarks.supervisor import Guard, Limits, supervise
+
+_bytes_per_ms = functools.cache(timing.bytes_per_ms)
+_flops_per_ms = functools.cache(timing.flops_per_ms)
+
+
+def _floor_ms(case: cases.Case, precision: str) -> float:
+    real = jnp.finfo(case.dtype).dtype.name
+    return max(
+        case.bytes / _bytes_per_ms(), case.flops / _flops_per_ms(real, precision)
+    )
+
+
+def _measure(
+    names: Sequence[str], precision: str, case: cases.Case, guard: Guard
+) -> report.Row:
+    jax.config.update("jax_enable_x64", True)
+    floor = _floor_ms(case, precision)
+    operands = case.operands()
+    failures, ready = dict(guard.failures), {}
+    for name in names:
+        if name in failures:
+            continue
+        try:
+            with guard.attempt(name):
+                ready[name] = contenders.prepare(name, case, operands, precision)
+        except (RuntimeError, ValueError, TypeError, BufferError) as error:
+            failures[name] = str(error).partition("\n")[0][:120]
+
+    times = timing.milliseconds({name: entry.batch for name, entry in ready.items()})
+    results: report.Row = {name: {"failure": failures.get(name)} for name in names}
+    for name, entry in ready.items():
+        error_size = case.error(
+            entry.result, ready.get(contenders.BASELINE, entry).result
+        )
+        results[name] = {
+            "ms": times[name],
+            "temporary_bytes": entry.temporary_bytes,
+            "compile_seconds": entry.compile_seconds,
+            "route": entry.route,
+            "error": error_size,
+            "correct": error_size < case.tolerance(precision),
+        }
+    return {
+        "suite": case.suite,
+        "name": case.name,
+        "device": jax.devices()[0].device_kind,
+        "precision": precision,
+        "floor_ms": floor,
+        "results": results,
+    }
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.pairs", description=__doc__
+    )
+    add = parser.add_argument
+    add(
+        "files",
+        nargs="+",
+        type=Path,
+        help="JSON lists of {name, subscripts, shapes, dtypes}",
+    )
+    add(
+        "--route",
+        action="append",
+        choices=contenders.OURS,
+        help="repeatable; default auto",
+    )
+    add("--precision", default="default", choices=["default", "highest"])
+    add("--only", default="", metavar="REGEX", help="run the cases whose name matches")
+    add("--no-torch", action="store_true", help="leave torch.einsum out")
+    add(
+        "--compile-seconds", type=float, default=60, help="time allowed for one compile"
+    )
+    add(
+        "--compile-gib",
+        type=float,
+        default=12,
+        help="host memory allowed for one compile",
+    )
+    add("--output", type=Path, help="also write each row to this file, as JSON lines")
+    arguments = parser.parse_args(argv)
+
+    try:
+        chosen = [
+            c
+            for path in arguments.files
+            for c in cases.load(path)
+            if re.search(arguments.only, c.name)
+        ]
+    except (OSError, ValueError, KeyError, TypeError, re.error) as error:
+        parser.error(f"cannot read the cases: {error!r}")
+    if not chosen:
+        parser.error("no case matches")
+    ours = arguments.route or ["auto"]
+    names = [contenders.BASELINE, *ours]
+    if contenders.has_torch() and not arguments.no_torch:
+        names.append("torch")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")
+
+    work = functools.partial(_measure, names, arguments.precision)
+    limits = Limits(arguments.compile_seconds, int(arguments.compile_gib * 2**30))
+    rows = []
+    print(report.heading(names))
+    for row in supervise(work, chosen, limits):
+        rows.append(row)
+        print(report.line(row), flush=True)
+        if arguments.output:
+            arguments.output.write_text("".join(json.dumps(r) + "\n" for r in rows))
+    print(
+        f"\n{rows[0]['device']}, precision={arguments.precision}",
+        *report.summary(rows),
+        sep="\n",
+    )
+    return int(
+        not all(row["results"][name].get("correct") for row in rows for name in ours)
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,78 @@
+import os
+import sys
+
+# Child processes, and pytest-xdist's workers, share the GPU with this one.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+import pytest
+
+import jax_cutensor
+from jax_cutensor import _shim
+from tests import stand_in
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 4)
+# So that tolerances can be tight. The tests of TF32 ask for it.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu",
+        action="store_true",
+        help="fail the tests that need a GPU, if there is none",
+    )
+
+
+def pytest_report_header():
+    if gpu := _shim.local_gpu():
+        return f"jax {jax.__version__} on {gpu.device_kind}"
+    return (
+        f"jax {jax.__version__} with no GPU: route='cutensor' runs on a host stand-in"
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _shim.local_gpu():
+        if item.config.getoption("--require-gpu"):
+            pytest.fail("needs an NVIDIA GPU, and --require-gpu was given")
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def imitation():
+    """Runs the test on the stand-in, even if there is a GPU."""
+    if sys.platform != "linux":
+        pytest.skip("the shim is only built on Linux")
+    with stand_in.activate() as library:
+        yield library
+
+
+@pytest.fixture
+def cutensor(request):
+    """Forces cuTENSOR: the real one if there is a GPU, and else the stand-in."""
+    if not _shim.local_gpu():
+        request.getfixturevalue("imitation")
+    with jax_cutensor.options(route="cutensor"):
+        yield
+
+
+@pytest.fixture(params=["auto", "cutensor"])
+def route(request):
+    """Runs the test under `auto`, and again with cuTENSOR forced."""
+    if request.param == "cutensor":
+        request.getfixturevalue("cutensor")
+    with jax_cutensor.options(route=request.param):
+        yield request.param

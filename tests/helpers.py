@@ -1,0 +1,120 @@
+import itertools
+import os
+import subprocess
+import sys
+import textwrap
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+
+from jax_cutensor._shim import CALL_TARGET
+
+FLOATS = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
+CONJUGATIONS = list(itertools.product([False, True], repeat=2))
+
+
+def random(shape, dtype="float64", seed=0):
+    """A NumPy array, so that making it compiles nothing."""
+    rng = np.random.default_rng([seed, *shape])
+    dtype = jnp.dtype(dtype)
+    if dtype.kind in "biu":
+        return np.asarray(rng.integers(0, 2 if dtype.kind == "b" else 4, shape), dtype)
+    values = rng.standard_normal(shape)
+    if dtype.kind == "c":
+        values = values + 1j * rng.standard_normal(shape)
+    return np.asarray(values).astype(dtype)
+
+
+def operands(shapes, dtypes="float64"):
+    if isinstance(dtypes, str):
+        dtypes = [dtypes] * len(shapes)
+    return [
+        random(*spec, seed)
+        for seed, spec in enumerate(zip(shapes, dtypes, strict=True))
+    ]
+
+
+def widen(x):
+    x = np.asarray(x)
+    return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
+
+
+def reference(subscripts, *arrays, conjugate=None):
+    """`numpy.einsum` in 64 bits."""
+    flags = conjugate or [False] * len(arrays)
+    wide = [
+        widen(x).conj() if flag else widen(x)
+        for x, flag in zip(arrays, flags, strict=True)
+    ]
+    return np.einsum(subscripts, *wide)
+
+
+def assert_close(actual, expected, tolerance=None):
+    """Compares pytrees, relative to the largest entry of each leaf."""
+    for got, wanted in zip(
+        jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True
+    ):
+        assert np.shape(got) == np.shape(wanted)
+        relative = tolerance
+        if relative is None and jnp.issubdtype(got.dtype, jnp.inexact):
+            relative = float(jnp.finfo(got.dtype).eps) * (
+                2 if got.dtype.itemsize == 2 else 100
+            )
+        scale = np.max(np.abs(widen(wanted)), initial=1.0)
+        np.testing.assert_allclose(
+            widen(got),
+            widen(wanted),
+            rtol=0,
+            atol=(relative or 0) * scale,
+            equal_nan=False,
+        )
+
+
+def primitives(function, *arguments):
+    """The names of the primitives that `function` binds, nested ones too."""
+
+    def walk(jaxpr):
+        for equation in jaxpr.eqns:
+            yield equation.primitive.name
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from walk(inner)
+
+    return list(walk(jax.make_jaxpr(function)(*arguments).jaxpr))
+
+
+def abstract(shape, dtype="float32"):
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
+def cuda_program(function, *arguments):
+    """The StableHLO for an NVIDIA GPU, whether or not there is one."""
+    return (
+        jax.jit(function)
+        .trace(*arguments)
+        .lower(lowering_platforms=("cuda",))
+        .as_text()
+    )
+
+
+def custom_calls(program):
+    return [line for line in program.splitlines() if f"@{CALL_TARGET}" in line]
+
+
+def run_python(code, *flags, cwd=None, **environment):
+    return subprocess.run(
+        [sys.executable, *flags, "-c", textwrap.dedent(code)],
+        env={**os.environ, **environment},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+def output_of(code, **environment):
+    """What `code` prints in a fresh process, which must succeed."""
+    process = run_python(code, **environment)
+    assert process.returncode == 0, process.stderr
+    return process.stdout.strip()

@@ -1,0 +1,302 @@
+// A slow imitation of cuTENSOR and the CUDA driver on the host, about as strict as
+// they are. It declares the C interface for itself, so tests need no NVIDIA headers.
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <complex>
+#include <cstdint>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+namespace {
+
+enum Status { kOk = 0, kInvalid = 7, kInternal = 14, kUnsupported = 15, kNoRoom = 19 };
+enum Type { kF32 = 0, kF64 = 1, kF16 = 2, kC64 = 4, kC128 = 5, kBF16 = 14 };
+constexpr int kConjugate = 9, kDefaultAlgorithm = -1, kKernelRankAttribute = 4;
+constexpr uint64_t kSuggestedWorkspace = 4096, kWantedWorkspace = 1000;
+
+using Value = std::complex<double>;
+
+std::atomic<int64_t> live_objects, live_plans, plans_made, contractions_run;
+std::atomic<bool> refuse_mixed_widths;
+std::mutex failure_mutex;
+std::string failing_function;
+thread_local std::vector<int> active_devices;
+
+bool ShouldFail(const char* function) {
+  std::lock_guard lock(failure_mutex);
+  if (failing_function != function) return false;
+  failing_function.clear();
+  return true;
+}
+
+template <std::atomic<int64_t>& count>
+struct Counted {
+  Counted() { ++count; }
+  Counted(const Counted&) { ++count; }
+  ~Counted() { --count; }
+};
+
+struct Tensor {
+  std::vector<int64_t> extents;
+  int type;
+  std::vector<int32_t> modes = {};
+  bool conjugate = false;
+  Counted<live_objects> counted = {};
+};
+
+struct Operation {
+  Tensor a, b, c;
+};
+
+struct Preference {
+  int algorithm;
+  int32_t kernel_rank = 0;
+  Counted<live_objects> counted = {};
+};
+
+struct Plan {
+  Operation operation;
+  int device;
+  uint64_t workspace;
+  Counted<live_plans> counted = {};
+};
+
+bool IsComplex(int type) { return type == kC64 || type == kC128; }
+bool IsHalf(int type) { return type == kF16 || type == kBF16; }
+int ScalarType(const Operation& op) { return IsHalf(op.c.type) ? kF32 : op.c.type; }
+
+// Subnormal 16-bit values are kept; infinities and NaNs are not told apart.
+struct HalfFormat {
+  explicit HalfFormat(int type)
+      : bits(type == kF16 ? 10 : 7), bias((1 << (14 - bits)) - 1) {}
+
+  double Decode(uint16_t code) const {
+    int exponent = (code & 0x7fff) >> bits, fraction = code & ((1 << bits) - 1);
+    if (exponent > 2 * bias) return NAN;
+    double value = std::ldexp(fraction + (exponent ? 1 << bits : 0),
+                              std::max(exponent, 1) - bias - bits);
+    return code >> 15 ? -value : value;
+  }
+
+  uint16_t Encode(double value) const {
+    if (!(std::abs(value) < std::ldexp(1, bias + 1))) return 0x7fff;
+    int exponent = std::max(std::ilogb(value), 1 - bias);
+    int digits = int(std::rint(std::ldexp(std::abs(value), bits - exponent)));
+    return uint16_t((value < 0) << 15 | (((exponent + bias - 1) << bits) + digits));
+  }
+
+  int bits, bias;
+};
+
+Value Load(int type, const void* data, int64_t i) {
+  if (type == kF32) return static_cast<const float*>(data)[i];
+  if (type == kF64) return static_cast<const double*>(data)[i];
+  if (type == kC64) return static_cast<const std::complex<float>*>(data)[i];
+  if (type == kC128) return static_cast<const Value*>(data)[i];
+  return HalfFormat(type).Decode(static_cast<const uint16_t*>(data)[i]);
+}
+
+void Store(int type, void* data, int64_t i, Value value) {
+  if (type == kF32) static_cast<float*>(data)[i] = float(value.real());
+  if (type == kF64) static_cast<double*>(data)[i] = value.real();
+  if (type == kC64) static_cast<std::complex<float>*>(data)[i] = value;
+  if (type == kC128) static_cast<Value*>(data)[i] = value;
+  if (IsHalf(type))
+    static_cast<uint16_t*>(data)[i] = HalfFormat(type).Encode(value.real());
+}
+
+void Evaluate(const Operation& op, Value alpha, const void* a, const void* b, void* d) {
+  std::map<int32_t, int64_t> extents, index;
+  int64_t terms = 1, results = 1;
+  for (const Tensor* t : {&op.a, &op.b}) {
+    for (size_t i = 0; i < t->modes.size(); ++i) extents[t->modes[i]] = t->extents[i];
+  }
+  for (auto [mode, extent] : extents) terms *= extent;
+  for (int64_t extent : op.c.extents) results *= extent;
+
+  auto offset = [&](const Tensor& t) {
+    int64_t at = 0;
+    for (size_t i = t.modes.size(); i-- > 0;)
+      at = at * t.extents[i] + index[t.modes[i]];
+    return at;
+  };
+  auto read = [&](const Tensor& t, const void* data) {
+    Value value = Load(t.type, data, offset(t));
+    return t.conjugate ? std::conj(value) : value;
+  };
+  std::vector<Value> sums(results);
+  for (int64_t term = 0; term < terms; ++term) {
+    int64_t rest = term;
+    for (auto [mode, extent] : extents) index[mode] = rest % extent, rest /= extent;
+    sums[offset(op.c)] += read(op.a, a) * read(op.b, b);
+  }
+  for (int64_t i = 0; i < results; ++i) Store(op.c.type, d, i, alpha * sums[i]);
+}
+
+template <typename T>
+int Destroy(T* object) {
+  delete object;
+  return kOk;
+}
+
+template <typename T>
+int Reply(T value, void* buffer, size_t size) {
+  if (size != sizeof(value)) return kInvalid;
+  std::memcpy(buffer, &value, size);
+  return kOk;
+}
+
+}  // namespace
+
+#define MAY_FAIL() \
+  if (ShouldFail(__func__)) return kInternal
+
+extern "C" {
+
+void FailOnce(const char* function) {
+  std::lock_guard lock(failure_mutex);
+  failing_function = function;
+}
+void RefuseMixedWidths(int refuse) { refuse_mixed_widths = refuse; }
+int LiveObjects() { return int(live_objects - 3 * live_plans); }
+int LivePlans() { return int(live_plans); }
+int PlansMade() { return int(plans_made); }
+int ContractionsRun() { return int(contractions_run); }
+
+int cuGetErrorName(int, const char** name) { return *name = "CUDA_ERROR_UNKNOWN", kOk; }
+int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, kOk; }
+int cuDevicePrimaryCtxRetain(intptr_t* context, int device) {
+  return *context = device, kOk;
+}
+int cuCtxPushCurrent_v2(intptr_t context) {
+  MAY_FAIL();
+  return active_devices.push_back(int(context)), kOk;
+}
+int cuCtxPopCurrent_v2(void*) { return active_devices.pop_back(), kOk; }
+
+const char* CUTENSOR_COMPUTE_DESC_TF32 = "TF32";
+const char* CUTENSOR_COMPUTE_DESC_3XTF32 = "3XTF32";
+const char* CUTENSOR_COMPUTE_DESC_32F = "32F";
+const char* CUTENSOR_COMPUTE_DESC_64F = "64F";
+
+size_t cutensorGetVersion() { return 20900; }
+
+const char* cutensorGetErrorString(int status) {
+  if (status == kInvalid) return "CUTENSOR_STATUS_INVALID_VALUE";
+  if (status == kUnsupported) return "CUTENSOR_STATUS_NOT_SUPPORTED";
+  if (status == kNoRoom) return "CUTENSOR_STATUS_INSUFFICIENT_WORKSPACE";
+  return "CUTENSOR_STATUS_INTERNAL_ERROR";
+}
+
+// A handle is the number of its device.
+int cutensorCreate(intptr_t* handle) { return *handle = active_devices.back(), kOk; }
+
+int cutensorCreateTensorDescriptor(intptr_t, Tensor** tensor, uint32_t rank,
+                                   const int64_t* extents, const int64_t* strides,
+                                   int type, uint32_t) {
+  MAY_FAIL();
+  if (strides || std::count(extents, extents + rank, 0)) return kInvalid;
+  *tensor = new Tensor{{extents, extents + rank}, type};
+  return kOk;
+}
+
+int cutensorCreateContraction(intptr_t, Operation** operation, const Tensor* a,
+                              const int32_t* a_modes, int a_op, const Tensor* b,
+                              const int32_t* b_modes, int b_op, const Tensor* c,
+                              const int32_t* c_modes, int, const Tensor*,
+                              const int32_t*, const char* compute) {
+  MAY_FAIL();
+  bool widens = IsHalf(a->type) && c->type == kF32 && !refuse_mixed_widths;
+  bool is_double = c->type == kF64 || c->type == kC128;
+  if (a->type != b->type || (a->type != c->type && !widens) ||
+      is_double != (compute == CUTENSOR_COMPUTE_DESC_64F) ||
+      (IsHalf(a->type) && compute != CUTENSOR_COMPUTE_DESC_32F) ||
+      (!IsComplex(a->type) && (a_op == kConjugate || b_op == kConjugate))) {
+    return kUnsupported;
+  }
+  auto label = [](Tensor tensor, const int32_t* modes, int op) {
+    tensor.modes.assign(modes, modes + tensor.extents.size());
+    tensor.conjugate = op == kConjugate;
+    return tensor;
+  };
+  *operation = new Operation{label(*a, a_modes, a_op), label(*b, b_modes, b_op),
+                             label(*c, c_modes, 0)};
+  return kOk;
+}
+
+int cutensorOperationDescriptorGetAttribute(intptr_t, const Operation* operation, int,
+                                            void* buffer, size_t size) {
+  MAY_FAIL();
+  return Reply(ScalarType(*operation), buffer, size);
+}
+
+int cutensorCreatePlanPreference(intptr_t, Preference** preference, int algorithm,
+                                 int) {
+  MAY_FAIL();
+  return *preference = new Preference{algorithm}, kOk;
+}
+
+int cutensorPlanPreferenceSetAttribute(intptr_t, Preference* preference, int attribute,
+                                       const int32_t* value, size_t size) {
+  MAY_FAIL();
+  if (attribute == kKernelRankAttribute) preference->kernel_rank = *value;
+  return size == sizeof(*value) ? kOk : kInvalid;
+}
+
+int cutensorEstimateWorkspaceSize(intptr_t, const Operation*, const Preference*, int,
+                                  uint64_t* bytes) {
+  MAY_FAIL();
+  return *bytes = kSuggestedWorkspace, kOk;
+}
+
+// The default algorithm makes do with any workspace. The others insist on theirs.
+int cutensorCreatePlan(intptr_t handle, Plan** plan, const Operation* operation,
+                       const Preference* preference, uint64_t limit) {
+  MAY_FAIL();
+  if (active_devices.empty() || active_devices.back() != handle) return kInvalid;
+  if (preference->kernel_rank > 2) return kUnsupported;
+  if (preference->algorithm != kDefaultAlgorithm && limit < kWantedWorkspace) {
+    return kNoRoom;
+  }
+  ++plans_made;
+  *plan = new Plan{*operation, int(handle), std::min(limit, kWantedWorkspace)};
+  return kOk;
+}
+
+int cutensorPlanGetAttribute(intptr_t, const Plan* plan, int, void* buffer,
+                             size_t size) {
+  MAY_FAIL();
+  return Reply(plan->workspace, buffer, size);
+}
+
+int cutensorContract(intptr_t handle, const Plan* plan, const void* alpha,
+                     const void* a, const void* b, const void* beta, const void*,
+                     void* d, void* workspace, uint64_t workspace_bytes, void*) {
+  MAY_FAIL();
+  int scalar = ScalarType(plan->operation);
+  if (active_devices.empty() || active_devices.back() != handle ||
+      plan->device != handle || Load(scalar, beta, 0) != 0.0 ||
+      reinterpret_cast<uintptr_t>(workspace) % 256 != 0) {
+    return kInvalid;
+  }
+  if (workspace_bytes < plan->workspace) return kNoRoom;
+  std::fill_n(static_cast<char*>(workspace), plan->workspace, 0x7f);
+  Evaluate(plan->operation, Load(scalar, alpha, 0), a, b, d);
+  return ++contractions_run, kOk;
+}
+
+int cutensorDestroyTensorDescriptor(Tensor* tensor) { return Destroy(tensor); }
+int cutensorDestroyOperationDescriptor(Operation* operation) {
+  return Destroy(operation);
+}
+int cutensorDestroyPlanPreference(Preference* preference) {
+  return Destroy(preference);
+}
+int cutensorDestroyPlan(Plan* plan) { return Destroy(plan); }
+
+}  // extern "C"

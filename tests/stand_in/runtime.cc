@@ -1,0 +1,43 @@
+// Lets XLA's CPU runtime call the shim's GPU stages, which ask it for a stream.
+
+#include <atomic>
+
+#include "xla/ffi/api/c_api.h"
+
+namespace {
+
+XLA_FFI_Handler* initialize;
+XLA_FFI_Handler* execute;
+std::atomic<bool> should_initialize;
+
+XLA_FFI_Error* NullStream(XLA_FFI_Stream_Get_Args* args) {
+  args->stream = nullptr;
+  return nullptr;
+}
+
+}  // namespace
+
+extern "C" {
+
+void SetStages(XLA_FFI_Handler* initialize_stage, XLA_FFI_Handler* execute_stage) {
+  initialize = initialize_stage;
+  execute = execute_stage;
+}
+
+// XLA initialises before each execution on a GPU, and never on a CPU.
+void InitializeFirst(int enable) { should_initialize = enable; }
+
+XLA_FFI_Error* Execute(XLA_FFI_CallFrame* original) {
+  XLA_FFI_Api api = *original->api;
+  api.XLA_FFI_Stream_Get = NullStream;
+  XLA_FFI_CallFrame frame = *original;
+  frame.api = &api;
+  if (should_initialize) {
+    frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
+    if (XLA_FFI_Error* error = initialize(&frame)) return error;
+    frame.stage = original->stage;
+  }
+  return execute(&frame);
+}
+
+}  // extern "C"

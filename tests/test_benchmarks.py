@@ -1,0 +1,68 @@
+"""The benchmarks' machinery, at toy sizes. Nothing here asserts a speed."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchmarks import case, pairs
+from benchmarks.supervisor import Limits, supervise
+
+TOY = {
+    "name": "toy",
+    "subscripts": "asbz,tsz->atb",
+    "shapes": [[5, 2, 7, 3], [4, 2, 3]],
+    "dtypes": ["complex64", "float32"],
+}
+
+
+def test_the_command(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    cases, output = tmp_path / "toys.json", tmp_path / "rows.jsonl"
+    cases.write_text(json.dumps([TOY]))
+    routes = ["--route", "auto", "--route", "cutensor"]
+    assert pairs.main([str(cases), *routes, "--no-torch", "--output", str(output)]) == 1
+    results = json.loads(output.read_text())["results"]
+    assert results["auto"]["correct"]
+    assert "not for an NVIDIA GPU" in results["cutensor"]["failure"]
+    assert "toys, auto: 1 cases" in capsys.readouterr().out
+
+
+def test_the_check_notices_a_wrong_result():
+    toy = case.Case("", "", TOY["subscripts"], ((5, 2, 7, 3), (4, 2, 3)), TOY["dtypes"])
+    right = jnp.einsum(toy.subscripts, *toy.operands())
+    assert toy.error(right, right) < toy.tolerance("highest")
+    assert toy.error(right.conj(), right.conj()) > 0.1
+    assert toy.error(right.at[2, 1, 3].set(99), right) > 0.1
+
+
+def misbehave(job, guard):
+    if job in guard.failures:
+        return guard.failures[job]
+    with guard.attempt(job):
+        if job == "crash":
+            os._exit(1)
+        ballast = np.ones(2**28 if job == "swell" else 1, np.uint8)
+        time.sleep(0 if job == "work" else 60)
+    return int(ballast.sum())
+
+
+def test_the_supervisor_survives_what_a_compiler_may_do():
+    jobs = ["work", "hang", "swell", "crash", "work"]
+    assert list(supervise(misbehave, jobs, Limits(seconds=3, added_bytes=2**27))) == [
+        1,
+        "not ready after 3 s",
+        "took over 0.125 GiB of host memory",
+        "crashed",
+        1,
+    ]
+
+
+@pytest.mark.parametrize(("suite", "count"), [("physics", 36), ("awkward", 10)])
+def test_the_case_files_load(suite, count):
+    cases = case.load(Path(case.__file__).parent / "cases" / f"{suite}.json")
+    assert len({entry.name for entry in cases if entry.flops > 0}) == count

@@ -1,0 +1,170 @@
+"""What only a real GPU can show. These measure its memory, so run them in series."""
+
+import ctypes
+import functools
+import gc
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_cutensor import _shim, contract, options
+from tests.helpers import abstract, output_of
+
+pytestmark = pytest.mark.gpu
+
+MIB = 1 << 20
+
+
+@jax.jit
+def counts_from(first, rows):
+    """Whether row i of `rows` is all `first + i % 7`."""
+    index = jax.lax.broadcasted_iota(np.int64, rows.shape, 0)
+    return jnp.all(rows == (first + index % 7).astype(rows.dtype))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def counting(shape):
+    return (1 + jax.lax.broadcasted_iota(np.int64, shape, 0) % 7).astype(np.float16)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shape", "small"),
+    [
+        ("asb,ts->atb", (2**15 + 3, 2, 2**15), (2, 2)),
+        ("abs,ts->abt", (2**16 + 3, 2**15, 1), (1, 1)),
+        ("i,->i", (2**31 + 5,), ()),
+        ("is,s->i", (2**31 + 5, 2), (2,)),
+        ("is,ts->it", (2**31 + 5, 2), (2, 2)),
+    ],
+    ids=[
+        "large result",
+        "merges too far",
+        "long scaling",
+        "long vector",
+        "long matrix",
+    ],
+)
+def test_past_two_to_the_31(subscripts, shape, small):
+    averaging = np.full(small, 1 / small[-1] if small else 1, np.float16)
+    result = contract(subscripts, counting(shape), averaging)
+    assert result.size > 2**31
+    assert counts_from(1, result)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("asb,ts->atb", [(2048, 4, 2048), (4, 4)]),
+        ("akic,kjcb->ijab", [(96, 24, 24, 96), (24, 24, 96, 96)]),
+    ],
+)
+def test_temporary_memory_is_what_the_plan_requires(subscripts, shapes):
+    with options(route="cutensor"):
+        lowered = jax.jit(functools.partial(contract, subscripts)).lower(
+            *(abstract(shape, "float64") for shape in shapes)
+        )
+    program = lowered.as_text()
+    (required,) = map(int, re.findall(r"tensor<(\d+)xui8>", program))
+    (offered,) = map(int, re.findall(r"workspace_limit = (\d+)", program))
+    assert required <= offered + 256
+    assert (
+        required
+        <= lowered.compile().memory_analysis().temp_size_in_bytes
+        <= required + 1024
+    )
+
+
+def memory_in_use():
+    """This process's resident memory, and the whole GPU's, in bytes."""
+    jax.clear_caches()
+    gc.collect()
+    driver = ctypes.CDLL("libcuda.so.1")
+    context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
+    assert driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+    assert driver.cuCtxSetCurrent(context) == 0
+    assert driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) == 0
+    status = Path("/proc/self/status").read_text()
+    return np.array(
+        [
+            1024 * int(re.search(r"RssAnon:\s*(\d+)", status)[1]),
+            total.value - free.value,
+        ]
+    )
+
+
+def test_memory_levels_off_over_many_shapes():
+    def run(extents):
+        for extent in extents:
+            with options(route="cutensor"):
+                result = contract(
+                    "asb,ts->atb", np.ones((extent, 2, 3)), np.ones((2, 2))
+                )
+            np.testing.assert_array_equal(result, 2)
+        # Enough plans to turn over the whole cache.
+        for extent in range(_shim.native.PLAN_CACHE_CAPACITY):
+            vector = ("float64", [2 + extent + 2000 * extents[0]], [0], False)
+            dot = (vector, vector, ("float64", [], [], False), "64F")
+            _shim.native.required_workspace(0, dot, ("default", 0, 0))
+        return memory_in_use()
+
+    _, second, third = (run(range(start, start + 100)) for start in (2, 102, 202))
+    host, device = third - second
+    assert host < 16 * MIB
+    assert device < 4 * MIB
+
+
+def test_calls_are_captured_in_cuda_graphs(tmp_path):
+    def chain(x):
+        for _ in range(20):
+            x = contract("ij,jk->ki", x, x)
+        return x
+
+    with options(route="cutensor"):
+        compiled = (
+            jax.jit(chain).lower(np.eye(8)).compile({"xla_dump_to": str(tmp_path)})
+        )
+    (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
+    assert "kCommandBuffer" in thunks.read_text()
+    for _ in range(3):
+        np.testing.assert_array_equal(compiled(np.eye(8)), np.eye(8))
+
+
+PRELUDE = """
+    import jax, numpy as np, pathlib, jax_cutensor
+    square = jax.jit(lambda x: jax_cutensor.contract("nij,jk->nki", x, x[0]))
+    ones = np.ones((5, 3, 3), np.float32)
+"""
+
+
+def test_an_exported_program_runs_in_a_fresh_process(tmp_path):
+    path = f"pathlib.Path({str(tmp_path / 'program')!r})"
+    save = f"""{PRELUDE}
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3, 3"), ones.dtype)
+    check = jax.export.DisabledSafetyCheck.custom_call("jax_cutensor_contract")
+    exported = jax.export.export(square, platforms=["cuda"], disabled_checks=[check])
+    {path}.write_bytes(exported(shape).serialize())
+    """
+    output_of(save, JAX_CUTENSOR_ROUTE="cutensor", JAX_PLATFORMS="cpu")
+    load = f"""{PRELUDE}
+    print(jax.export.deserialize(bytearray({path}.read_bytes())).call(ones).sum())
+    """
+    assert output_of(load) == "135.0"
+
+
+def test_a_persistently_cached_program_runs_in_a_fresh_process(tmp_path):
+    code = f"""{PRELUDE}
+    events = []
+    jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+    print(np.asarray(square(ones)).sum(), any("cache_hits" in name for name in events))
+    """
+    environment = {
+        "JAX_CUTENSOR_ROUTE": "cutensor",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    assert output_of(code, **environment) == "135.0 False"
+    assert output_of(code, **environment) == "135.0 True"

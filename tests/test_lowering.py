@@ -1,0 +1,133 @@
+"""What is emitted for CUDA. None of this needs a GPU, or cuTENSOR."""
+
+import functools
+
+import jax
+import pytest
+
+from jax_cutensor import contract, options
+from jax_cutensor._shim import CALL_TARGET
+from tests.helpers import abstract, cuda_program, custom_calls
+
+
+def forced(subscripts, *operands, **keywords):
+    with options(route="cutensor"):
+        return cuda_program(
+            functools.partial(contract, subscripts, **keywords), *operands
+        )
+
+
+def test_the_call_is_canonical_row_major_and_self_describing():
+    program = forced(
+        "wxyz,zv->vwxy",
+        abstract((2, 1, 3, 4), "complex64"),
+        abstract((4, 5), "complex64"),
+        conjugate=(True, False),
+    )
+    (call,) = custom_calls(program)
+    for expected in [
+        "(tensor<6x4xcomplex<f32>>, tensor<4x5xcomplex<f32>>) ->",
+        "-> (tensor<5x6xcomplex<f32>>",
+        "lhs_modes = dense<[97, 98]>",
+        "rhs_modes = dense<[98, 99]>",
+        "out_modes = dense<[99, 97]>",
+        "conjugate_lhs = true",
+        "conjugate_rhs = false",
+        "operand_layouts = [dense<[1, 0]> : tensor<2xindex>, dense<[1, 0]>",
+        "result_layouts = [dense<[1, 0]>",
+        "version = 1",
+        'name = "wxyz,zv->vwxy of conj(complex64[2,1,3,4])',
+    ]:
+        assert expected in call
+    assert "transpose" not in program
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "precision", "compute", "buffers"),
+    [
+        (("float16", "float16"), "default", "32F", ("f16", "f16")),
+        (("bfloat16", "bfloat16"), "BF16_BF16_F32", "32F", ("bf16", "bf16")),
+        (("float16", "bfloat16"), "default", "TF32", ("f32", "f32")),
+        (("float32", "float32"), "tensorfloat32", "TF32", ("f32", "f32")),
+        (("float32", "float32"), "TF32_TF32_F32_X3", "3XTF32", ("f32", "f32")),
+        (("float32", "float32"), "highest", "32F", ("f32", "f32")),
+        (("float32", "float64"), "default", "64F", ("f64", "f64")),
+        (("float32", "complex64"), "default", "TF32", ("f32", "complex<f32>")),
+        (("complex64", "float64"), "default", "64F", ("complex<f64>", "f64")),
+        (("int32", "complex64"), "highest", "32F", ("f32", "complex<f32>")),
+    ],
+)
+def test_types_and_arithmetic(dtypes, precision, compute, buffers):
+    operands = abstract((2, 3), dtypes[0]), abstract((3, 4), dtypes[1])
+    (call,) = custom_calls(forced("ij,jk", *operands, precision=precision))
+    assert f'compute = "{compute}"' in call
+    assert f"(tensor<2x3x{buffers[0]}>, tensor<3x4x{buffers[1]}>)" in call
+
+
+def test_real_with_complex_casts_nothing():
+    program = forced("ij,jk", abstract((2, 3)), abstract((3, 4), "complex64"))
+    assert "rhs_modes = dense<[98, 99, 100]>" in program
+    assert "convert" not in program
+
+
+def test_derivatives_under_vmap_are_all_calls():
+    def loss(a, b):
+        return abs(contract("ij,jk", a, b)).sum()
+
+    with options(route="cutensor"):
+        gradients = jax.vmap(jax.grad(loss, (0, 1)), (1, None))
+        program = cuda_program(
+            gradients, abstract((2, 5, 3)), abstract((3, 4), "complex64")
+        )
+    assert len(custom_calls(program)) == 3
+    assert "dot_general" not in program
+
+
+@pytest.mark.parametrize(
+    ("shapes", "keywords", "reason"),
+    [
+        (
+            [(2, 3), (3, 4)],
+            {"precision": "BF16_BF16_F32_X6"},
+            "no equivalent of precision",
+        ),
+        ([(2**31, 2), (2, 2)], {}, "extent 2147483648"),
+    ],
+)
+def test_what_cutensor_cannot_serve(shapes, keywords, reason):
+    operands = [abstract(shape) for shape in shapes]
+    with pytest.raises(ValueError, match=reason):
+        forced("ij,jk", *operands, **keywords)
+    product = functools.partial(contract, "ij,jk", **keywords)
+    assert "dot_general" in cuda_program(product, *operands)
+
+
+def test_xla_gets_merged_modes_at_high_rank():
+    gate = functools.partial(contract, "abcdefghijkl,Xf->abcdeXghijkl")
+    with options(route="xla"):
+        program = cuda_program(gate, abstract((2,) * 12), abstract((2, 2)))
+    assert "tensor<32x2x64xf32>" in next(
+        x for x in program.splitlines() if "dot_general" in x
+    )
+
+
+def test_precision_is_read_when_tracing():
+    with jax.default_matmul_precision("default"):
+        traced = jax.jit(functools.partial(contract, "ij,jk")).trace(
+            *[abstract((2, 2))] * 2
+        )
+    with jax.default_matmul_precision("highest"):
+        assert "HIGHEST" not in traced.lower().as_text()
+
+
+def test_export_with_symbolic_shapes():
+    (n,) = jax.export.symbolic_shape("n")
+    export = jax.export.export(
+        jax.jit(functools.partial(contract, "nij,jk,kl->nil")),
+        platforms=["cuda"],
+        disabled_checks=[jax.export.DisabledSafetyCheck.custom_call(CALL_TARGET)],
+    )
+    with options(route="cutensor"):
+        exported = export(abstract((n, 2, 3)), abstract((3, 4)), abstract((4, n + 1)))
+    assert len(custom_calls(exported.mlir_module())) == 2
+    assert exported.out_avals[0].shape == (n, 2, n + 1)
