@@ -6,8 +6,16 @@ import jax
 import pytest
 
 from jax_cutensor import contract, options
+from jax_cutensor._routes import xla
 from jax_cutensor._shim import CALL_TARGET
-from tests.helpers import abstract, cuda_program, custom_calls
+from tests.helpers import (
+    abstract,
+    assert_close,
+    cuda_program,
+    custom_calls,
+    random,
+    reference,
+)
 
 
 def forced(subscripts, *operands, **keywords):
@@ -99,7 +107,20 @@ def test_what_cutensor_cannot_serve(shapes, keywords, reason):
     with pytest.raises(ValueError, match=reason):
         forced("ij,jk", *operands, **keywords)
     product = functools.partial(contract, "ij,jk", **keywords)
-    assert "dot_general" in cuda_program(product, *operands)
+    assert not custom_calls(cuda_program(product, *operands))
+
+
+@pytest.mark.parametrize("subscripts", ["ibs,tsb->bti", ",ibs->sib", "ibs,ibs->"])
+def test_sides_too_long_for_a_dot_are_multiplied_and_summed(subscripts, monkeypatch):
+    monkeypatch.setattr(xla, "LONGEST_MODE", 6)
+    terms = subscripts.partition("->")[0].split(",")
+    shapes = [tuple({"i": 7, "b": 2, "s": 3, "t": 5}[m] for m in t) for t in terms]
+    arrays = [random(shapes[0], "float32"), random(shapes[1], "complex128")]
+    product = functools.partial(contract, subscripts, conjugate=(False, True))
+    with options(route="xla"):
+        assert "dot_general" not in cuda_program(product, *arrays)
+        result = product(*arrays)
+    assert_close(result, reference(subscripts, *arrays, conjugate=(False, True)))
 
 
 def test_xla_gets_merged_modes_at_high_rank():

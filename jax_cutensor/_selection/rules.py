@@ -1,6 +1,7 @@
 """What the structure of a canonical pair says about its route."""
 
 from jax_cutensor._pair import Pair
+from jax_cutensor._routes import xla
 
 # Below both of these, a pair takes about as long as a kernel launch.
 _SMALL_BYTES = 4 << 20
@@ -13,6 +14,8 @@ def reason_for_xla(pair: Pair) -> str | None:
         return "its extents are symbolic"
     if pair.bytes < _SMALL_BYTES and pair.flops < _SMALL_FLOPS:
         return "it is small, and XLA can fuse it"
+    if pair.summed_modes and xla.is_too_long_for_a_dot(pair):
+        return None
     if not pair.summed_modes:
         return "nothing is summed, and XLA can fuse it"
     if not all(pair.free_modes):

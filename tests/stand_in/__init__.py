@@ -40,6 +40,7 @@ def _build():
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "libstand_in.so")
         flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
+        flags.append("-Wl,-Bsymbolic")  # The real cuTENSOR's symbols may be loaded too.
         sources = Path(__file__).parent.glob("*.cc")
         headers = ["-isystem", jax.ffi.include_dir()]
         compiler = os.environ.get("CXX", "c++")
