@@ -12,7 +12,8 @@ execute_process(
   COMMAND_ERROR_IS_FATAL ANY)
 foreach(header xla/ffi/api/ffi.h cutensor.h cuda_runtime.h crt/host_config.h)
   unset(folder)
-  find_path(folder "${header}" NO_CACHE REQUIRED
+  # CMake's own paths would find the target environment's jaxlib before the build's.
+  find_path(folder "${header}" NO_CACHE REQUIRED NO_CMAKE_PATH NO_CMAKE_ENVIRONMENT_PATH
     HINTS ${python_path}
     PATHS ENV CUDA_HOME /usr/local/cuda
     PATH_SUFFIXES jaxlib/include cutensor/include nvidia/cu13/include include)
@@ -26,7 +27,8 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/libraries.cc
   cuda/module.cc
   cuda/plan.cc
-  cuda/plan_cache.cc)
+  cuda/plan_cache.cc
+  cuda/stopwatch.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wconversion)
 target_include_directories(_native SYSTEM PRIVATE ${header_folders})

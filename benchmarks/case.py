@@ -53,6 +53,15 @@ class Case:
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[str, ...]
 
+    def __post_init__(self) -> None:
+        *inputs, _ = terms = self.terms
+        ranks = [len(shape) for shape in self.shapes]
+        if len(terms) != 3 or [len(set(term)) for term in inputs] != ranks:
+            raise ValueError(
+                f"{self.name}: expected subscripts like 'ij,jk->ik' that label each "
+                f"axis once, but got {self.subscripts!r} for {self.shapes}"
+            )
+
     @property
     def terms(self) -> list[str]:
         return self.subscripts.replace("->", ",").split(",")
@@ -134,7 +143,7 @@ class Case:
 def load(path: Path) -> list[Case]:
     return [
         Case(
-            suite=path.stem,
+            suite=entry.get("suite", path.stem),
             name=entry["name"],
             subscripts=entry["subscripts"],
             shapes=tuple(map(tuple, entry["shapes"])),

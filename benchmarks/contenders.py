@@ -15,8 +15,10 @@ from benchmarks.case import Case
 
 BASELINE = "jnp"
 OURS: dict[str, dict[str, Any]] = {
-    "auto": {"route": "auto"},
-    "cutensor": {"route": "cutensor"},
+    "auto": {"route": "auto", "autotune": True},
+    "rules": {"route": "auto", "autotune": False},
+    "cutensor": {"route": "cutensor", "autotune": True},
+    "cutensor-default": {"route": "cutensor", "autotune": False},
     "xla": {"route": "xla"},
 }
 

@@ -6,7 +6,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
@@ -16,22 +17,25 @@ from benchmarks import case as cases
 from benchmarks import contenders, report, timing
 from benchmarks.supervisor import Guard, Limits, supervise
 
-_bytes_per_ms = functools.cache(timing.bytes_per_ms)
-_flops_per_ms = functools.cache(timing.flops_per_ms)
 
+def _floor_ms(case: cases.Case, precision: str, scratch: Path) -> float:
+    def once(name: str, measure: Callable[[], float]) -> float:
+        """Kept in a file, so that every case has the same ceilings after a restart."""
+        if not (scratch / name).exists():
+            (scratch / name).write_text(str(measure()))
+        return float((scratch / name).read_text())
 
-def _floor_ms(case: cases.Case, precision: str) -> float:
     real = jnp.finfo(case.dtype).dtype.name
-    return max(
-        case.bytes / _bytes_per_ms(), case.flops / _flops_per_ms(real, precision)
-    )
+    bytes_per_ms = once("bandwidth", timing.bytes_per_ms)
+    flops_per_ms = once(real, lambda: timing.flops_per_ms(real, precision))
+    return max(case.bytes / bytes_per_ms, case.flops / flops_per_ms)
 
 
 def _measure(
-    names: Sequence[str], precision: str, case: cases.Case, guard: Guard
+    names: Sequence[str], precision: str, scratch: Path, case: cases.Case, guard: Guard
 ) -> report.Row:
     jax.config.update("jax_enable_x64", True)
-    floor = _floor_ms(case, precision)
+    floor = _floor_ms(case, precision, scratch)
     operands = case.operands()
     failures, ready = dict(guard.failures), {}
     for name in names:
@@ -116,15 +120,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         names.append("torch")
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")
 
-    work = functools.partial(_measure, names, arguments.precision)
     limits = Limits(arguments.compile_seconds, int(arguments.compile_gib * 2**30))
     rows = []
     print(report.heading(names))
-    for row in supervise(work, chosen, limits):
-        rows.append(row)
-        print(report.line(row), flush=True)
-        if arguments.output:
-            arguments.output.write_text("".join(json.dumps(r) + "\n" for r in rows))
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.setdefault("JAX_CUTENSOR_CACHE_DIR", scratch)  # Tune afresh.
+        work = functools.partial(_measure, names, arguments.precision, Path(scratch))
+        for row in supervise(work, chosen, limits):
+            rows.append(row)
+            print(report.line(row), flush=True)
+            if arguments.output:
+                arguments.output.write_text("".join(json.dumps(r) + "\n" for r in rows))
     print(
         f"\n{rows[0]['device']}, precision={arguments.precision}",
         *report.summary(rows),

@@ -10,7 +10,7 @@ Row = dict[str, Any]
 
 
 def heading(names: Sequence[str]) -> str:
-    cells = "".join(f" | {name:>8} ms speed   MiB floor" for name in names)
+    cells = "".join(f" | {name[-8:]:>8} ms speed   MiB floor" for name in names)
     return f"{'case':38}{cells} | route"
 
 
@@ -47,6 +47,10 @@ def summary(rows: Sequence[Row]) -> list[str]:
             if not both:
                 continue
             speeds = [theirs["ms"] / ours["ms"] for ours, theirs, _ in both]
+            losses = sum(
+                ours["ms"] > max(1.05 * theirs["ms"], theirs["ms"] + 0.01)
+                for ours, theirs, _ in both
+            )
             share = statistics.geometric_mean(
                 floor / ours["ms"] for ours, _, floor in both
             )
@@ -54,6 +58,7 @@ def summary(rows: Sequence[Row]) -> list[str]:
             lines.append(
                 f"{suite}, {name}: {len(both)} cases, geometric mean "
                 f"{statistics.geometric_mean(speeds):.3f}x, worst {min(speeds):.2f}x, "
+                f"{losses} slower by over 5% and 10 µs, "
                 f"{share:.0%} of the floor, temporaries {memory / 2**30:.2f} GiB"
             )
     return lines

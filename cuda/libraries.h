@@ -96,6 +96,16 @@ struct Driver {
   JAX_CUTENSOR_FUNCTION(RetainPrimaryContext, cuDevicePrimaryCtxRetain);
   JAX_CUTENSOR_FUNCTION(PushContext, cuCtxPushCurrent_v2);
   JAX_CUTENSOR_FUNCTION(PopContext, cuCtxPopCurrent_v2);
+  JAX_CUTENSOR_FUNCTION(GetDeviceAttribute, cuDeviceGetAttribute);
+  JAX_CUTENSOR_FUNCTION(CreateStream, cuStreamCreate);
+  JAX_CUTENSOR_FUNCTION(SynchronizeStream, cuStreamSynchronize);
+  JAX_CUTENSOR_FUNCTION(DestroyStream, cuStreamDestroy_v2);
+  JAX_CUTENSOR_FUNCTION(CreateEvent, cuEventCreate);
+  JAX_CUTENSOR_FUNCTION(RecordEvent, cuEventRecord);
+  JAX_CUTENSOR_FUNCTION(ElapsedTime, cuEventElapsedTime);
+  JAX_CUTENSOR_FUNCTION(DestroyEvent, cuEventDestroy_v2);
+  JAX_CUTENSOR_FUNCTION(CopyToDevice, cuMemcpyHtoDAsync_v2);
+  JAX_CUTENSOR_FUNCTION(CopyWithinDevice, cuMemcpyDtoDAsync_v2);
 };
 
 #undef JAX_CUTENSOR_FUNCTION

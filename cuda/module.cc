@@ -15,6 +15,7 @@
 #include "libraries.h"
 #include "plan.h"
 #include "plan_cache.h"
+#include "stopwatch.h"
 
 namespace jax_cutensor {
 namespace {
@@ -25,6 +26,7 @@ using TensorTuple =
     std::tuple<std::string, std::vector<int64_t>, std::vector<int32_t>, bool>;
 using ContractionTuple = std::tuple<TensorTuple, TensorTuple, TensorTuple, std::string>;
 using PreferenceTuple = std::tuple<std::string, int32_t, uint64_t>;
+using MemoryTuple = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uint64_t>;
 
 Contraction FromTuple(const ContractionTuple& contraction) {
   const auto& [lhs, rhs, out, compute] = contraction;
@@ -35,6 +37,13 @@ Contraction FromTuple(const ContractionTuple& contraction) {
 Preference FromTuple(const PreferenceTuple& preference) {
   const auto& [algorithm, kernel_rank, workspace_limit] = preference;
   return {AlgorithmNamed(algorithm), kernel_rank, workspace_limit};
+}
+
+Memory FromTuple(const MemoryTuple& memory) {
+  const auto& [lhs, rhs, out, workspace, workspace_bytes] = memory;
+  return {reinterpret_cast<void*>(lhs), reinterpret_cast<void*>(rhs),
+          reinterpret_cast<void*>(out), reinterpret_cast<void*>(workspace),
+          workspace_bytes};
 }
 
 size_t Load(const std::string& cutensor, const std::string& driver) {
@@ -52,6 +61,21 @@ uint64_t Require(int ordinal, const ContractionTuple& contraction,
                     FromTuple(preference))
       ->workspace_bytes();
 }
+
+double Time(int ordinal, const ContractionTuple& contraction,
+            const PreferenceTuple& preference, const MemoryTuple& memory, int runs) {
+  ActiveDevice device(ordinal);
+  auto plan = CachedPlan(device, FromTuple(contraction), FromTuple(preference));
+  return Milliseconds(device, *plan, FromTuple(memory), runs);
+}
+
+void FillWith(int ordinal, CUdeviceptr data, uint64_t bytes, const nb::bytes& pattern) {
+  std::string_view view(pattern.c_str(), pattern.size());
+  nb::gil_scoped_release release;
+  Fill(ActiveDevice(ordinal), data, bytes, view);
+}
+
+double Bandwidth(int ordinal) { return PeakBytesPerMillisecond(ActiveDevice(ordinal)); }
 
 nb::dict Stages() {
   nb::dict stages;
@@ -81,6 +105,9 @@ NB_MODULE(_native, m) {
   m.def("load", Load, ReleaseGil());
   m.def("suggested_workspace", Suggest, ReleaseGil());
   m.def("required_workspace", Require, ReleaseGil());
+  m.def("milliseconds", Time, ReleaseGil());
+  m.def("peak_bytes_per_ms", Bandwidth, ReleaseGil());
+  m.def("fill", FillWith);
 }
 
 }  // namespace jax_cutensor

@@ -1,9 +1,10 @@
 """An einsum for JAX that runs on NVIDIA cuTENSOR."""
 
 from jax_cutensor._api.contract import contract
+from jax_cutensor._api.explain import explain
 from jax_cutensor._options import options
 from jax_cutensor._primitive.definition import contractions_saveable
 
 einsum = contract
 
-__all__ = ["contract", "contractions_saveable", "einsum", "options"]
+__all__ = ["contract", "contractions_saveable", "einsum", "explain", "options"]

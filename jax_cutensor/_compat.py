@@ -6,6 +6,7 @@ import jax
 from jax import lax
 from jax.extend.core import primitives
 from jax.interpreters import mlir
+from jax.sharding import NamedSharding
 
 from jax_cutensor._dtypes import DType
 
@@ -34,6 +35,17 @@ def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
         x if axes == union else lax.pcast(x, tuple(sorted(union - axes)), to="varying")
         for x, axes in zip(arrays, varying, strict=True)
     ]
+
+
+def has_pending_reduction(
+    lhs: jax.Array, rhs: jax.Array, out_sharding: NamedSharding | None
+) -> bool:
+    """Whether a type is `reduced` or `unreduced`, which needs the dot's own rules."""
+    types = [jax.typeof(lhs), jax.typeof(rhs)]
+    parts = [part for t in types for part in (t.sharding.spec, t.manual_axis_type)]
+    if out_sharding is not None:
+        parts.append(out_sharding.spec)
+    return any(part.reduced or part.unreduced for part in parts)
 
 
 def cotangent_type(primal: Any) -> Any:

@@ -7,6 +7,8 @@ _Tensor: TypeAlias = tuple[str, Sequence[int], Sequence[int], bool]
 _Contraction: TypeAlias = tuple[_Tensor, _Tensor, _Tensor, str]
 # algorithm, kernel rank, workspace limit
 _Preference: TypeAlias = tuple[str, int, int]
+# the addresses of lhs, rhs, result and workspace, and the workspace's size
+_Memory: TypeAlias = tuple[int, int, int, int, int]
 
 FFI_API_VERSION: tuple[int, int]
 PLAN_CACHE_CAPACITY: int
@@ -30,3 +32,19 @@ def required_workspace(
     device: int, contraction: _Contraction, preference: _Preference, /
 ) -> int:
     """Makes and caches a plan, and returns the size of buffer that it needs."""
+
+def milliseconds(
+    device: int,
+    contraction: _Contraction,
+    preference: _Preference,
+    memory: _Memory,
+    runs: int,
+    /,
+) -> float:
+    """The mean time of that many runs of a plan, between two device events."""
+
+def fill(device: int, address: int, size: int, pattern: bytes, /) -> None:
+    """Fills device memory with repeats of `pattern`."""
+
+def peak_bytes_per_ms(device: int, /) -> float:
+    """The bandwidth that the device's memory clock and bus width allow."""

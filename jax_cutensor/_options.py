@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import numbers
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -14,17 +15,48 @@ ROUTES = ("auto", "cutensor", "xla")
 @dataclasses.dataclass(frozen=True)
 class Options:
     route: str = "auto"
+    autotune: bool = True
+    workspace_limit: int | None = None
 
     def __post_init__(self) -> None:
         if self.route not in ROUTES:
             raise ValueError(f"route must be one of {ROUTES}, but is {self.route!r}.")
+        if not isinstance(self.autotune, bool):
+            raise TypeError(f"autotune must be a bool, but is {self.autotune!r}.")
+        if self.workspace_limit is not None:
+            object.__setattr__(self, "workspace_limit", _bytes(self.workspace_limit))
+
+
+def _bytes(limit: Any) -> int:
+    message = f"workspace_limit must be a whole number of bytes, but is {limit!r}."
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Real):
+        raise TypeError(message)
+    if limit < 0 or not float(limit).is_integer():  # 1e9 is a whole number.
+        raise ValueError(message)
+    return int(float(limit))
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError(f"expected 1 or 0, but got {text!r}.")
+    return text.lower() in ("1", "true", "yes", "on")
 
 
 def _from_environment() -> Options:
-    try:
-        return Options(route=os.environ.get("JAX_CUTENSOR_ROUTE") or "auto")
-    except ValueError as error:
-        raise ValueError(f"JAX_CUTENSOR_ROUTE: {error}") from None
+    parsers: dict[str, Any] = {
+        "route": str,
+        "autotune": _switch,
+        "workspace_limit": float,
+    }
+    defaults = Options()
+    for name, parse in parsers.items():
+        variable = f"JAX_CUTENSOR_{name.upper()}"
+        if text := os.environ.get(variable):
+            try:
+                defaults = dataclasses.replace(defaults, **{name: parse(text)})
+            except ValueError as error:
+                raise ValueError(f"{variable}: {error}") from None
+    return defaults
 
 
 # Part of every `jit` cache key, so that a change of options retraces.
@@ -36,7 +68,12 @@ def current_options() -> Options:
     return current
 
 
-def options(*, route: str | None = None) -> contextlib.AbstractContextManager[None]:
+def options(
+    *,
+    route: str | None = None,
+    autotune: bool | None = None,
+    workspace_limit: int | None = None,
+) -> contextlib.AbstractContextManager[None]:
     """A context in which contractions are traced with other settings.
 
     A contraction keeps the settings that it was traced with, in its derivatives too.
@@ -46,8 +83,16 @@ def options(*, route: str | None = None) -> contextlib.AbstractContextManager[No
     Args:
       route: `"auto"` chooses for each pair of tensors. `"xla"` works everywhere.
         `"cutensor"` never falls back: where it cannot run, it raises with the reason.
+      autotune: whether large pairs are timed while they are compiled, to find their
+        fastest plan. Otherwise rules decide, the same way in every run.
+      workspace_limit: the most bytes that cuTENSOR may use beside one pair's operands
+        and result. `"auto"` also avoids XLA where its copies would exceed this.
     """
-    given = {"route": route}
+    given: dict[str, Any] = {
+        "route": route,
+        "autotune": autotune,
+        "workspace_limit": workspace_limit,
+    }
     changes = {name: value for name, value in given.items() if value is not None}
     Options(**changes)  # Fail at the call, not at the `with`.
     return _changed(changes)

@@ -117,6 +117,11 @@ class Pair:
         )
 
     @property
+    def is_matrix_product(self) -> bool:
+        """Whether it is one once transposed: each operand has free and summed modes."""
+        return all((self.summed_modes, *self.free_modes))
+
+    @property
     def width(self) -> DType:
         """The real type in which the operands are multiplied."""
         return _dtypes.operand_width(self.lhs.dtype, self.rhs.dtype, self.out.dtype)

@@ -53,5 +53,11 @@ def for_types(precision: Precision, lhs: DType, rhs: DType, out: DType) -> Preci
     if precision == native[width.name]:
         return "high"
     if _dtypes.is_complex(lhs) or _dtypes.is_complex(rhs):
-        return "highest"  # XLA's algorithms would discard the imaginary parts.
+        # XLA's algorithms would discard the imaginary parts.
+        if "64" in str(precision):
+            raise ValueError(
+                f"precision={precision} cannot be applied to complex64. Use "
+                "preferred_element_type=complex128 for 64-bit arithmetic."
+            )
+        return "highest"
     return precision

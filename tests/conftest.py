@@ -51,6 +51,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(autouse=True)
+def tuning_cache(tmp_path, monkeypatch):
+    """An empty folder for each test, in place of the user's."""
+    folder = tmp_path / "tuning"
+    monkeypatch.setenv("JAX_CUTENSOR_CACHE_DIR", str(folder))
+    return folder
+
+
 @pytest.fixture
 def imitation():
     """Runs the test on the stand-in, even if there is a GPU."""

@@ -5,12 +5,16 @@ import os
 import time
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import case, pairs
+from benchmarks import case, draw, pairs, programs
 from benchmarks.supervisor import Limits, supervise
+from benchmarks.workloads import PROGRAMS
+from jax_cutensor import contract
+from tests.helpers import assert_close
 
 TOY = {
     "name": "toy",
@@ -40,6 +44,11 @@ def test_the_check_notices_a_wrong_result():
     assert toy.error(right.at[2, 1, 3].set(99), right) > 0.1
 
 
+def test_a_case_with_no_output_is_refused():
+    with pytest.raises(ValueError, match="toy: expected subscripts like"):
+        case.Case("", "toy", "ij,jk", ((2, 2), (2, 2)), ("float32", "float32"))
+
+
 def misbehave(job, guard):
     if job in guard.failures:
         return guard.failures[job]
@@ -66,3 +75,31 @@ def test_the_supervisor_survives_what_a_compiler_may_do():
 def test_the_case_files_load(suite, count):
     cases = case.load(Path(case.__file__).parent / "cases" / f"{suite}.json")
     assert len({entry.name for entry in cases if entry.flops > 0}) == count
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.usefixtures("route")
+def test_whole_programs_agree_with_jnp_einsum(name):
+    def run(einsum):
+        function, arguments = PROGRAMS[name](einsum, "tiny")
+        return jax.jit(function)(*arguments)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = run(jnp.einsum)
+    assert_close(run(contract), expected, 1e-4 if name == "circuit" else 1e-10)
+
+
+def test_the_command_for_programs(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    output = tmp_path / "rows.jsonl"
+    assert (
+        programs.main(["--size", "tiny", "--only", "dmrg", "--output", str(output)])
+        == 0
+    )
+    assert json.loads(output.read_text())["error"] < 1e-12
+
+
+def test_random_cases_are_seeded_and_span_the_ranks():
+    cases = draw.draw(seed=1, count=8)
+    assert cases == draw.draw(seed=1, count=8) != draw.draw(seed=2, count=8)
+    assert [len(cases[i]["shapes"][0]) for i in (0, -1)] == [2, 28]

@@ -199,3 +199,14 @@ def test_spellings_of_highest_precision(precision):
 def test_a_preset_neither_narrows_64_bits_nor_drops_imaginary_parts(dtype):
     a, b = operands([(4, 8), (8, 4)], dtype)
     assert_close(contract("ij,jk", a, b, precision="BF16_BF16_F32"), widen(a) @ b)
+
+
+def test_operands_are_not_narrowed_to_a_preferred_type():
+    small, large = np.float32([1e-3]), np.float32([1e5, 1e5])
+    assert contract(",i->", 1e5, small, preferred_element_type="float16") == 100
+    assert contract("j,i->", large, small, preferred_element_type="float16") == 200
+
+
+def test_a_python_type_is_as_wide_as_x64_allows():
+    with jax.enable_x64(False):
+        assert contract(",", 2, 3, preferred_element_type=float).dtype == "float32"

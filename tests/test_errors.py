@@ -58,6 +58,7 @@ def test_bad_subscripts(subscripts, shapes, message):
         ({"conjugate": [True]}, ValueError, "1 flag(s) for 3 operand(s)"),
         ({"conjugate": True}, TypeError, "one bool per operand"),
         ({"conjugate": [0, 1, 2]}, TypeError, "one bool per operand"),
+        ({"conjugate": {True}}, TypeError, "one bool per operand"),
         ({"optimize": "quickest"}, ValueError, "optimize='quickest'"),
         ({"optimize": 3}, TypeError, "optimize must be"),
         ({"optimize": [(0, 1)]}, ValueError, "leaves 2 tensors"),
@@ -94,3 +95,9 @@ def test_bad_keywords(keywords, error, message):
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=re.escape(message)):
         contract(*arguments)
+
+
+def test_a_64_bit_algorithm_is_not_quietly_narrowed():
+    z = np.ones(2, np.complex64)
+    with pytest.raises(ValueError, match="cannot be applied to complex64"):
+        contract("i,i", z, z, precision="F64_F64_F64")

@@ -65,6 +65,7 @@ def test_matches_jnp_einsum(subscripts, shapes):
     [
         ([0, 1, 2], [2, 3], [3, 1, 0]),
         ([900, 7, 2], [2, -4]),
+        ([0, 1, 2], [2, 3], None),
         ([..., 5], [5, 1], [1, ...]),
         (("left", "spin", "bond"), ("bond", "right")),
         (np.array([4, 3, 2]), np.array([2, 1])),
@@ -98,6 +99,7 @@ def test_high_rank():
         "dp",
         [(2, 3), (0, 1), (0, 1)],
         [(3,), (0, 1, 2), (1, 0)],
+        [(-1, -2), (0, 1), (0, -1)],
         ["einsum_path", (0, 1), (0, 1), (0, 1)],
         opt_einsum.RandomGreedy(max_repeats=2),
     ],
@@ -164,4 +166,4 @@ def test_eager_calls_compile_once(caplog):
 def test_with_jit_disabled():
     a, b = operands([(2, 3), (3, 4)])
     with jax.disable_jit():
-        assert_close(contract("ij,jk", a, b), a @ b)
+        assert_close(contract("ij,jk,", a, b, 2.0), 2 * a @ b)

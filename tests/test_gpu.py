@@ -133,6 +133,65 @@ def test_calls_are_captured_in_cuda_graphs(tmp_path):
         np.testing.assert_array_equal(compiled(np.eye(8)), np.eye(8))
 
 
+TUNED = """
+    import hashlib, logging, sys, jax, numpy as np, jax_cutensor
+    logging.basicConfig(stream=sys.stdout, format="%(message)s")
+    logging.getLogger("jax_cutensor").setLevel(logging.INFO)
+    events = []
+    jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+    random = np.random.default_rng(0)
+    state = random.standard_normal((2000, 4, 2000), np.float32)
+    gate = random.standard_normal((4, 4), np.float32)
+
+    def energy(gate, state):
+        return (jax_cutensor.contract("asb,ts->atb", state, gate) ** 3).sum()
+
+    lowered = jax.jit(jax.grad(energy, (0, 1))).lower(gate, state)
+    events.clear()
+    program = lowered.compile()
+    was_cached = any("cache_hits" in name for name in events)
+    results = b"".join(np.asarray(x).tobytes() for x in program(gate, state))
+    print(was_cached, hashlib.sha256(results).hexdigest())
+"""
+
+
+def test_a_second_process_measures_nothing_and_finds_its_executable(tmp_path):
+    environment = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    first, second = (output_of(TUNED, **environment) for _ in range(2))
+    assert "Tuning" in first
+    assert second == f"True {first.split()[-1]}"
+
+
+@pytest.mark.parametrize(
+    "environment",
+    [
+        {"JAX_CUTENSOR_AUTOTUNE": "0", "JAX_CUTENSOR_ROUTE": "cutensor"},
+        {"XLA_FLAGS": "--xla_gpu_deterministic_ops=true"},
+    ],
+    ids=["autotune off", "deterministic"],
+)
+def test_runs_repeat_bit_for_bit(environment):
+    first, second = (output_of(TUNED, **environment) for _ in range(2))
+    assert "Tuning" not in first
+    assert first == second
+
+
+@pytest.mark.parametrize("limit", [0, 8 * MIB])
+def test_workspace_limit_bounds_temporary_memory(limit):
+    operands = (
+        abstract((96, 24, 24, 96), "float64"),
+        abstract((24, 24, 96, 96), "float64"),
+    )
+    with options(workspace_limit=limit):
+        lowered = jax.jit(functools.partial(contract, "akic,kjcb->ijab")).lower(
+            *operands
+        )
+    assert lowered.compile().memory_analysis().temp_size_in_bytes <= limit + 1024
+
+
 PRELUDE = """
     import jax, numpy as np, pathlib, jax_cutensor
     square = jax.jit(lambda x: jax_cutensor.contract("nij,jk->nki", x, x[0]))

@@ -142,13 +142,19 @@ def test_precision_is_read_when_tracing():
 
 
 def test_export_with_symbolic_shapes():
-    (n,) = jax.export.symbolic_shape("n")
+    n, m = jax.export.symbolic_shape("n, m")
     export = jax.export.export(
-        jax.jit(functools.partial(contract, "nij,jk,kl->nil")),
+        jax.jit(
+            functools.partial(
+                contract, "nij,jk,kl->nil", conjugate=(False, False, True)
+            )
+        ),
         platforms=["cuda"],
         disabled_checks=[jax.export.DisabledSafetyCheck.custom_call(CALL_TARGET)],
     )
     with options(route="cutensor"):
-        exported = export(abstract((n, 2, 3)), abstract((3, 4)), abstract((4, n + 1)))
+        exported = export(
+            abstract((n, 2, 3)), abstract((3, 4)), abstract((4, m), "complex64")
+        )
     assert len(custom_calls(exported.mlir_module())) == 2
-    assert exported.out_avals[0].shape == (n, 2, n + 1)
+    assert exported.out_avals[0].shape == (n, 2, m)

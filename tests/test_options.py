@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from jax_cutensor import contract, options
-from jax_cutensor._options import current_options
-from tests.helpers import custom_calls, output_of, run_python
+from jax_cutensor._options import Options, _from_environment, current_options
+from tests.helpers import custom_calls, output_of
 
 
 def square(x):
@@ -14,8 +14,8 @@ def square(x):
 def test_nested_contexts_inherit_and_restore():
     before = current_options()
     with options(route="xla"):
-        with options():
-            assert current_options().route == "xla"
+        with options(workspace_limit=0), options(autotune=False):
+            assert current_options() == Options("xla", False, 0)
         with pytest.raises(KeyError), options(route="cutensor"):
             raise KeyError
         assert current_options().route == "xla"
@@ -51,15 +51,30 @@ def test_cutensor_never_falls_back_off_cuda():
         assert square(np.eye(0)).shape == (0, 0)
 
 
-def test_an_unknown_route():
-    with pytest.raises(ValueError, match=r"route must be one of .* but is 'cublas'"):
-        options(route="cublas")
+@pytest.mark.parametrize(
+    ("settings", "error", "message"),
+    [
+        ({"route": "cublas"}, ValueError, "route must be one of .* but is 'cublas'"),
+        ({"autotune": "no"}, TypeError, "autotune must be a bool"),
+        ({"workspace_limit": -1}, ValueError, "whole number of bytes"),
+        ({"workspace_limit": 0.5}, ValueError, "whole number of bytes"),
+        ({"workspace_limit": "1GB"}, TypeError, "whole number of bytes"),
+    ],
+)
+def test_bad_settings(settings, error, message):
+    with pytest.raises(error, match=message):
+        options(**settings)
 
 
-def test_the_default_comes_from_the_environment():
-    code = "from jax_cutensor._options import current_options as c; print(c().route)"
-    assert output_of(code, JAX_CUTENSOR_ROUTE="xla") == "xla"
-    assert (
-        "JAX_CUTENSOR_ROUTE: route must"
-        in run_python(code, JAX_CUTENSOR_ROUTE="?").stderr
-    )
+def test_defaults_come_from_the_environment():
+    code = "from jax_cutensor._options import current_options as c; print(c())"
+    settings = {"ROUTE": "xla", "AUTOTUNE": "0", "WORKSPACE_LIMIT": "1e9"}
+    printed = output_of(code, **{f"JAX_CUTENSOR_{k}": v for k, v in settings.items()})
+    assert printed == "Options(route='xla', autotune=False, workspace_limit=1000000000)"
+
+
+@pytest.mark.parametrize("name", ["ROUTE", "AUTOTUNE", "WORKSPACE_LIMIT"])
+def test_a_bad_variable_is_named(name, monkeypatch):
+    monkeypatch.setenv(f"JAX_CUTENSOR_{name}", "lots")
+    with pytest.raises(ValueError, match=f"JAX_CUTENSOR_{name}: .*'lots'"):
+        _from_environment()

@@ -1,37 +1,84 @@
-"""The route that `auto` takes."""
+"""The route that `auto` takes when it does not measure."""
 
 import functools
 
 import pytest
 
-from jax_cutensor import contract
+from jax_cutensor import _shim, contract, explain
 from tests.helpers import abstract, cuda_program, custom_calls
+
+SHUFFLED = "abcdefghijklmnopqrst,Xk->tXrpnljhfdbsqomigeca"
 
 
 @pytest.mark.parametrize(
-    ("subscripts", "shapes", "uses_cutensor"),
+    ("subscripts", "shapes", "dtype", "route", "reason"),
     [
-        ("asb,ts->atb", [(2000, 4, 2000), (4, 4)], True),
-        ("asb,ts->atb", [(20, 4, 20), (4, 4)], False),
-        ("ijk,kl->ijl", [(200, 200, 200), (200, 200)], False),
-        ("bji,bjk->bik", [(200, 200, 200)] * 2, False),
-        ("ij,jk->kij", [(300, 300)] * 2, False),
-        ("ijk,j->ki", [(300, 300, 300), (300,)], False),
-        ("ikb,kjb->ijb", [(4, 4, 10**6)] * 2, False),
-    ],
-    ids=[
-        "operator",
-        "small",
-        "matrices",
-        "batched",
-        "no sum",
-        "vector",
-        "batch innermost",
+        ("asb,ts->atb", [(3000, 4, 3000), (4, 4)], "float32", "cutensor", "streams"),
+        (
+            "asbr,tusr->atbu",
+            [(3000, 2, 3000, 2), (2,) * 4],
+            "complex64",
+            "cutensor",
+            "streams",
+        ),
+        (
+            "kdac,ikcd->ia",
+            [(20, 150, 150, 150), (20, 20, 150, 150)],
+            "float64",
+            "cutensor",
+            "copying",
+        ),
+        (SHUFFLED, [(2,) * 20, (2, 2)], "float32", "cutensor", "compiling"),
+        ("abs,ts->abt", [(2**16, 2**16, 2), (2, 2)], "float16", "cutensor", "too long"),
+        (SHUFFLED, [(2,) * 20, (2, 2)], "complex64", "xla", "small"),
+        ("asb,ts->atb", [(300, 4, 300), (4, 4)], "float32", "xla", "small"),
+        ("ijk,kl->ijl", [(400, 400, 400), (400, 400)], "float32", "xla", "plain"),
+        ("bji,bjk->bik", [(400, 400, 400)] * 2, "float32", "xla", "plain"),
+        ("ij,jk->kij", [(400, 400)] * 2, "float32", "xla", "nothing is summed"),
+        ("ijk,j->ki", [(400, 400, 400), (400,)], "float32", "xla", "matrix-vector"),
+        (
+            "ikb,kjb->ijb",
+            [(4, 4, 10**7)] * 2,
+            "float32",
+            "xla",
+            "batch mode is innermost",
+        ),
+        (
+            "asb,ts->bta",
+            [(3000, 4, 3000), (4, 4)],
+            "float32",
+            "xla",
+            "only a measurement",
+        ),
+        ("akic,kjcb->ijab", [(90,) * 4] * 2, "float64", "xla", "only a measurement"),
     ],
 )
-def test_auto(subscripts, shapes, uses_cutensor):
+def test_auto(subscripts, shapes, dtype, route, reason, monkeypatch):
+    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+    operands = [abstract(shape, dtype) for shape in shapes]
+    (step,) = explain(subscripts, *operands, precision="default").steps
+    assert f"the rules say {route}" in step.reason
+    assert reason in step.reason
     program = cuda_program(
-        functools.partial(contract, subscripts), *map(abstract, shapes)
+        functools.partial(contract, subscripts, precision="default"), *operands
     )
-    assert len(custom_calls(program)) == uses_cutensor
-    assert ("dot_general" in program) != uses_cutensor
+    assert len(custom_calls(program)) == (route == "cutensor")
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(3, 4, 5, 6), (6, 5, 7)], [(300, 400, 5, 60), (60, 5, 7)]]
+)
+def test_only_large_pairs_are_reshaped_for_xla(shapes, monkeypatch):
+    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+    program = cuda_program(
+        functools.partial(contract, "abcd,dce->abe"), *map(abstract, shapes)
+    )
+    assert "dot_general" in program
+    assert ("reshape" in program) == (shapes[0][0] > 3)
+
+
+def test_xla_sums_in_the_order_of_the_larger_operand(monkeypatch):
+    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+    operands = abstract((60, 50, 7)), abstract((40_000, 50, 60))
+    program = cuda_program(functools.partial(contract, "dce,acd->ae"), *operands)
+    assert "contracting_dims = [1, 2] x [1, 0]" in program

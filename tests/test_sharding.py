@@ -127,3 +127,29 @@ def test_cutensor_refuses_to_gather():
     arrays = shard(make_mesh(AxisType.Auto), operands([(4, 2), (2,)]), [P("x"), P()])
     with options(route="cutensor"), pytest.raises(ValueError, match="sharded"):
         contract("ij,j", *arrays)
+
+
+def test_gradient_of_an_operand_made_outside_the_mesh():
+    mesh = make_mesh(AxisType.Explicit)
+    x, w = operands([(4, 3), (3, 2)])
+    (rows,) = shard(mesh, [x], [P("x")])
+    with jax.set_mesh(mesh):
+        gradient = jax.grad(lambda w: contract("bi,ij->bj", rows, w).sum())(w)
+    assert_close(gradient, np.repeat(x.sum(0)[:, None], 2, axis=1))
+
+
+def test_reduced_and_unreduced_shardings():
+    mesh = make_mesh(AxisType.Explicit)
+    x, w = operands([(4, 3), (3, 2)])
+    rows, weights = shard(mesh, [x, w], [P("x"), P(reduced={"x"})])
+
+    @jax.jit
+    def run(rows, weights):
+        partial = contract("bi,bj", rows, rows, out_sharding=P(unreduced={"x"}))
+        gradient = jax.grad(lambda w: contract("bi,ij->bj", rows, w).sum())(weights)
+        return jax.reshard((partial, gradient), P())
+
+    with jax.set_mesh(mesh):
+        assert_close(run(rows, weights), (x.T @ x, np.repeat(x.sum(0)[:, None], 2, 1)))
+        with options(route="cutensor"), pytest.raises(ValueError, match="unreduced"):
+            run(rows, weights)

@@ -163,3 +163,12 @@ def test_checkpoint(policy, contractions):
     assert_same_as_jnp(program, *arrays)
     names = primitives(functools.partial(program, contract), *arrays)
     assert names.count("cutensor_contract") == contractions
+
+
+def test_vmap_does_not_transpose_an_operand_that_broadcasts():
+    def program(einsum, a, b):
+        return jax.vmap(functools.partial(einsum, "bij,bjk->bik"), (2, None))(a, b)
+
+    arrays = operands([(1, 3, 7, 4), (5, 4, 6)])
+    assert_same_as_jnp(program, *arrays)
+    assert "transpose" not in primitives(functools.partial(program, contract), *arrays)

@@ -1,7 +1,7 @@
 """Checks the arguments of `contract`, and reduces them to one hashable value."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -62,7 +62,7 @@ def _operand(value: Any, index: int) -> Any:
 def _conjugate(flags: Any, count: int) -> tuple[bool, ...]:
     if flags is None:
         return (False,) * count
-    if not isinstance(flags, Collection) or not all(
+    if not isinstance(flags, Sequence | np.ndarray) or not all(
         isinstance(f, bool | np.bool_) for f in flags
     ):
         raise TypeError(
@@ -76,6 +76,8 @@ def _conjugate(flags: Any, count: int) -> tuple[bool, ...]:
 def _preferred_dtype(dtype: DTypeLike | None) -> str | None:
     if dtype is None:
         return None
+    if any(dtype is builtin for builtin in (int, float, complex)):
+        return jax.dtypes.canonicalize_dtype(dtype).name  # As wide as x64 allows.
     try:
         return np.dtype(dtype).name
     except TypeError:

@@ -1,4 +1,4 @@
-"""`contract`: evaluates a schedule, binding the primitive for each pair."""
+"""`contract`, the einsum."""
 
 import dataclasses
 import functools
@@ -6,17 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jax_cutensor import _compat, _dtypes
+from jax_cutensor import _compat
 from jax_cutensor._api import arguments
-from jax_cutensor._dtypes import DType
+from jax_cutensor._api.evaluation import evaluate
 from jax_cutensor._network.paths import Optimize
-from jax_cutensor._options import current_options
-from jax_cutensor._primitive.definition import contract_pair
 
 
 def contract(
@@ -66,100 +63,12 @@ def contract(
 @functools.partial(jax.jit, static_argnums=0, inline=_compat.INLINE)
 def _contract(request: arguments.Request, *operands: jax.Array) -> jax.Array:
     if request.out_sharding is None or len(request.schedule.steps) <= 1:
-        return _evaluate(request, *operands)
+        return evaluate(request, *operands)
     # Nothing says how to shard the intermediates, so that is left to XLA.
-    evaluate = jax.sharding.auto_axes(
-        functools.partial(_evaluate, dataclasses.replace(request, out_sharding=None)),
+    with_auto_axes = jax.sharding.auto_axes(
+        functools.partial(evaluate, dataclasses.replace(request, out_sharding=None)),
         axes=request.out_sharding.mesh.explicit_axes,
         out_sharding=request.out_sharding,
     )
-    result: jax.Array = evaluate(*operands)
+    result: jax.Array = with_auto_axes(*operands)
     return result
-
-
-def _evaluate(request: arguments.Request, *operands: jax.Array) -> jax.Array:
-    schedule, network = request.schedule, request.schedule.network
-    dtype, weak_type = _result_type(operands, request.preferred_dtype)
-
-    tensors = []
-    for index, operand in enumerate(operands):
-        tensor = lax.squeeze(_cast(operand, dtype), network.broadcast_axes[index])
-        sharding = None if schedule.steps else request.out_sharding
-        modes, kept = network.inputs[index], schedule.reduced[index]
-        tensors.append(_reduce(tensor, modes, kept, dtype, sharding))
-
-    conjugate = [*request.conjugate, *(False for _ in schedule.steps)]
-    for step in schedule.steps:
-        lhs, rhs = tensors[step.lhs], tensors[step.rhs]
-        product = contract_pair(
-            lhs,
-            rhs,
-            subscripts=step.subscripts,
-            conjugate=(conjugate[step.lhs], conjugate[step.rhs]),
-            dtype=_partial_type(dtype, lhs.dtype, rhs.dtype),
-            precision=request.precision,
-            options=current_options(),
-            out_sharding=request.out_sharding,
-        )
-        tensors.append(product)
-
-    result = jnp.conj(tensors[-1]) if conjugate[-1] else tensors[-1]
-    return _compat.convert(result, dtype, weak_type=weak_type)
-
-
-def _result_type(
-    operands: Sequence[jax.Array], preferred: str | None
-) -> tuple[DType, bool]:
-    if preferred is None:
-        promoted: Any = jax.dtypes.result_type(*operands, return_weak_type_flag=True)
-        return promoted[0], promoted[1]
-    # This warns, as the rest of JAX does, about a 64-bit type while x64 is off.
-    dtype = jax.eval_shape(lambda: jnp.zeros((), preferred)).dtype
-    for index, operand in enumerate(operands):
-        if _dtypes.is_complex(operand.dtype) and not _dtypes.is_complex(dtype):
-            raise TypeError(
-                f"preferred_element_type={preferred} would discard the imaginary "
-                f"part of operand {index}, which is {operand.dtype}. Take `.real` of "
-                "the result instead."
-            )
-    return dtype, False
-
-
-def _partial_type(result: DType, *operands: DType) -> DType:
-    """The type of a partial result: the final one's, but real while it can be."""
-    return (
-        _dtypes.at_width(result, *operands) if _dtypes.is_supported(result) else result
-    )
-
-
-def _cast(operand: jax.Array, result: DType) -> jax.Array:
-    """Gives the result's width to a weak, integer, bool or 8-bit operand."""
-    is_foreign = _dtypes.is_supported(result) and not _dtypes.is_supported(
-        operand.dtype
-    )
-    if is_foreign or jax.typeof(operand).weak_type:
-        return lax.convert_element_type(operand, _partial_type(result, operand.dtype))
-    return operand
-
-
-def _reduce(
-    operand: jax.Array,
-    modes: str,
-    kept: str,
-    result: DType,
-    out_sharding: NamedSharding | None,
-) -> jax.Array:
-    """A step with one operand: diagonals, sums and a transposition."""
-    if modes == kept and out_sharding is None:
-        return operand
-    dtype = accumulator = _partial_type(result, operand.dtype)
-    if _dtypes.is_supported(result):
-        width = _dtypes.common_width(operand.dtype, result, _dtypes.FLOAT32)
-        accumulator = _dtypes.at_width(width, operand.dtype)
-        operand = operand.astype(accumulator)
-    return jnp.einsum(
-        f"{modes}->{kept}",
-        operand,
-        preferred_element_type=accumulator,
-        out_sharding=out_sharding,
-    ).astype(dtype)

@@ -23,17 +23,11 @@ class Expression:
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """An einsum whose modes are single characters, each of one extent.
-
-    Attributes:
-      inputs: each operand's modes, once its `broadcast_axes` are squeezed out.
-      broadcast_axes: each operand's axes of size 1 whose mode is longer elsewhere.
-    """
+    """An einsum whose modes are single characters, each of one extent."""
 
     inputs: tuple[str, ...]
     output: str
     extents: tuple[tuple[str, int], ...]
-    broadcast_axes: tuple[tuple[int, ...], ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +38,12 @@ class _EllipsisAxis:
 
     def __repr__(self) -> str:
         return f"'...' (its axis {self.index})"
+
+
+@dataclasses.dataclass(frozen=True)
+class _BroadcastAxis:
+    operand: int
+    label: Hashable
 
 
 def split_arguments(first: Any, *rest: Any) -> tuple[Expression, tuple[Any, ...]]:
@@ -60,7 +60,8 @@ def split_arguments(first: Any, *rest: Any) -> tuple[Expression, tuple[Any, ...]
         _parse_list(labels, f"operand {index}")
         for index, labels in enumerate(arguments[1::2])
     )
-    output = _parse_list(arguments[-1], "the output") if len(arguments) % 2 else None
+    is_implicit = len(arguments) % 2 == 0 or arguments[-1] is None
+    output = None if is_implicit else _parse_list(arguments[-1], "the output")
     return Expression(inputs, output), arguments[: 2 * len(inputs) : 2]
 
 
@@ -112,22 +113,21 @@ def to_network(expression: Expression, shapes: tuple[Shape, ...]) -> Network:
     ]
     extents = _extents(inputs, shapes)
     output = _output(expression.output, inputs)
-    modes = _name_modes(extents)
 
-    kept, broadcast = [], []
-    for term, shape in zip(inputs, shapes, strict=True):
-        axes = [
-            axis for axis, label in enumerate(term) if shape[axis] != extents[label]
-        ]
-        kept.append(
-            "".join(modes[x] for axis, x in enumerate(term) if axis not in axes)
+    # An axis of size 1 that broadcasts gets a mode of its own, and is summed away.
+    # Squeezing it would be simpler, but under `vmap` that transposes the operand.
+    for index, (term, shape) in enumerate(zip(inputs, shapes, strict=True)):
+        inputs[index] = tuple(
+            label if size == extents[label] else _BroadcastAxis(index, label)
+            for label, size in zip(term, shape, strict=True)
         )
-        broadcast.append(tuple(axes))
+        extents.update(zip(inputs[index], shape, strict=True))
+
+    modes = _name_modes(extents)
     return Network(
-        inputs=tuple(kept),
+        inputs=tuple("".join(modes[label] for label in term) for term in inputs),
         output="".join(modes[label] for label in output),
         extents=tuple((modes[label], extent) for label, extent in extents.items()),
-        broadcast_axes=tuple(broadcast),
     )
 
 

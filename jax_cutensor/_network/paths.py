@@ -93,12 +93,15 @@ def _pairs(path: Path, count: int) -> Iterator[tuple[int, int]]:
     """Checks `path`, and numbers its tensors as `Step` does."""
     live = list(range(count))
     for step in path:
-        if not step or len({p for p in step if 0 <= p < len(live)}) != len(step):
+        positions = {p % len(live) for p in step if -len(live) <= p < len(live)}
+        if not step or len(positions) != len(step):
             raise ValueError(
                 f"Step {step} of the path must name distinct positions among the "
                 f"{len(live)} tensor(s) that are left."
             )
-        product, *others = reversed([live.pop(p) for p in sorted(step, reverse=True)])
+        product, *others = reversed(
+            [live.pop(p) for p in sorted(positions, reverse=True)]
+        )
         for other in others:
             yield product, other
             product, count = count, count + 1

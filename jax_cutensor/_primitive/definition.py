@@ -33,15 +33,19 @@ def contract_pair(
     """Contracts two arrays to `dtype`, taking the real part if that is real."""
     params: dict[str, Any] = {
         "subscripts": subscripts,
-        "conjugate": (
-            conjugate[0] and _dtypes.is_complex(lhs.dtype),
-            conjugate[1] and _dtypes.is_complex(rhs.dtype),
-        ),
+        "conjugate": conjugate,
         "dtype": dtype,
         "precision": precision,
     }
     if not _dtypes.is_supported(dtype):
         return xla.einsum(to_pair(lhs, rhs, **params), lhs, rhs, dtype, out_sharding)
+    if _compat.has_pending_reduction(lhs, rhs, out_sharding):
+        if options.route not in ("auto", "xla"):
+            raise ValueError(
+                f"route={options.route!r} cannot run {subscripts}: only XLA handles "
+                "reduced and unreduced shardings."
+            )
+        return xla.contract(to_pair(lhs, rhs, **params), lhs, rhs, out_sharding)
     result: jax.Array = contract_p.bind(
         *_compat.vary_alike(lhs, rhs),
         **params,
@@ -72,8 +76,18 @@ def to_pair(
     if _dtypes.is_supported(dtype):
         precision = _precision.for_types(precision, lhs.dtype, rhs.dtype, dtype)
     return Pair(
-        Tensor(subscripts.lhs, lhs.shape, lhs.dtype, conjugate[0]),
-        Tensor(subscripts.rhs, rhs.shape, rhs.dtype, conjugate[1]),
+        Tensor(
+            subscripts.lhs,
+            lhs.shape,
+            lhs.dtype,
+            conjugate[0] and _dtypes.is_complex(lhs.dtype),
+        ),
+        Tensor(
+            subscripts.rhs,
+            rhs.shape,
+            rhs.dtype,
+            conjugate[1] and _dtypes.is_complex(rhs.dtype),
+        ),
         Tensor(subscripts.out, out_shape, dtype),
         precision,
     )
@@ -104,13 +118,17 @@ def _transpose_lhs(
     # JAX transposes without conjugating, so only the operand's own flag does that:
     # the transpose of x -> conj(x) y is c -> conj(c y), which is conj(c) conj(y).
     out = _compat.cotangent_type(lhs)
+    # An operand that was made outside the mesh has none, and counts as replicated.
+    mesh = jax.typeof(cotangent).sharding.mesh
     return contract_pair(
         cotangent,
         rhs,
         subscripts=Subscripts(subscripts.out, subscripts.rhs, subscripts.lhs),
         conjugate=(conjugate[0], conjugate[0] != conjugate[1]),
         dtype=out.dtype,
-        out_sharding=out.sharding if out.sharding.mesh.explicit_axes else None,
+        out_sharding=NamedSharding(mesh, out.sharding.spec)
+        if mesh.explicit_axes
+        else None,
         **params,
     )
 

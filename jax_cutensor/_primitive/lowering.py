@@ -7,12 +7,12 @@ import jax
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
-from jax_cutensor import _compat, _shim
+from jax_cutensor import _compat
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
 from jax_cutensor._primitive.definition import contract_p, to_pair
 from jax_cutensor._routes import Plan, xla
-from jax_cutensor._selection.choice import Target, choose
+from jax_cutensor._selection.choice import Target, choose, planning_gpu
 
 
 def register() -> None:
@@ -34,7 +34,7 @@ def lower(
         is_cuda=is_cuda,
         is_sharded=not _compat.is_on_one_device(ctx)
         or any(any(aval.sharding.spec.partitions) for aval in avals),
-        gpu=_shim.local_gpu() if is_cuda and not _compat.is_exporting(ctx) else None,
+        gpu=planning_gpu() if is_cuda and not _compat.is_exporting(ctx) else None,
     )
     canonical = pair.canonical()
     try:
@@ -44,7 +44,7 @@ def lower(
         raise
 
     # Merging a sharded mode would cost an all-gather.
-    if isinstance(plan, xla.Plan) and (target.is_sharded or xla.is_best_unmerged(pair)):
+    if isinstance(plan, xla.Plan) and (target.is_sharded or plan.keeps_modes(pair)):
         emit = functools.partial(xla.contract, pair, out_sharding=out_sharding)
     else:
         emit = functools.partial(_emit_canonical, plan, pair, canonical)

@@ -16,5 +16,11 @@ class Plan(Protocol):
 
     route: ClassVar[str]
 
+    def arithmetic(self, pair: Pair) -> str:
+        """The type in which products are taken, in words."""
+
+    def workspace(self, pair: Pair) -> int:
+        """The bytes that it needs beside the operands and the result."""
+
     def emit(self, pair: Pair, lhs: jax.Array, rhs: jax.Array, name: str) -> jax.Array:
         """Traces the contraction. Errors at run time will call it `name`."""

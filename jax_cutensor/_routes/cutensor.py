@@ -1,6 +1,8 @@
 """cuTENSOR, through a custom call to the shim."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import jax
@@ -13,13 +15,17 @@ from jax_cutensor._routes import RefusedError, xla
 
 FORMAT_VERSION = 1  # Of the custom call's attributes, which exported programs hold.
 
-_LEAST_WORKSPACE_BOUND = 32 << 20
-_FLOAT32_COMPUTE = {
-    "default": "TF32",
-    "high": "TF32",
-    "TF32_TF32_F32_X3": "3XTF32",
-    "highest": "32F",
+SMALL_WORKSPACE = 32 << 20  # Enough for any plan that transposes no large tensor.
+
+_ALIGNMENT_ROOM = 256  # What the shim adds to a plan's workspace.
+# For each precision, the compute types that meet it, from the cheapest.
+_FLOAT32_COMPUTES = {
+    "default": ("TF32", "3XTF32", "32F"),
+    "high": ("TF32", "3XTF32", "32F"),
+    "TF32_TF32_F32_X3": ("3XTF32", "32F"),
+    "highest": ("32F",),
 }
+_ARITHMETIC = {"TF32": "tf32", "3XTF32": "3xtf32", "32F": "float32", "64F": "float64"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +48,16 @@ class Plan:
     workspace_bytes: int = 0
     widen: bool = False
 
+    def __str__(self) -> str:
+        kernel = f"{self.compute}, {self.algorithm} #{self.kernel_rank}"
+        return f"{self.route}({kernel}, {self.workspace_limit / 2**20:.0f} MiB)"
+
+    def arithmetic(self, pair: Pair) -> str:
+        return _ARITHMETIC[self.compute]
+
+    def workspace(self, pair: Pair) -> int:
+        return self.workspace_bytes
+
     def emit(self, pair: Pair, lhs: jax.Array, rhs: jax.Array, name: str) -> jax.Array:
         call_lhs, call_rhs, call_out = self.buffers(pair)
         lhs, rhs = lhs.astype(call_lhs.dtype), rhs.astype(call_rhs.dtype)
@@ -50,10 +66,10 @@ class Plan:
         # conjugates whichever of z and the result is smaller.
         conjugate_result = False
         if pair.lhs.conjugate != call_lhs.conjugate:
-            conjugate_result = pair.out.size < pair.lhs.size
+            conjugate_result = pair.is_static and pair.out.size < pair.lhs.size
             lhs = lhs if conjugate_result else jnp.conj(lhs)
         if pair.rhs.conjugate != call_rhs.conjugate:
-            conjugate_result = pair.out.size < pair.rhs.size
+            conjugate_result = pair.is_static and pair.out.size < pair.rhs.size
             rhs = rhs if conjugate_result else jnp.conj(rhs)
 
         results = [
@@ -111,20 +127,35 @@ class Plan:
         )
         return (*tensors, self.compute)
 
+    @property
+    def preference(self) -> tuple[str, int, int]:
+        return self.algorithm, self.kernel_rank, self.workspace_limit
+
 
 def _labels(tensor: Tensor) -> np.ndarray[Any, Any]:
     return np.array([ord(mode) for mode in tensor.modes], np.int32)
 
 
-def _compute(pair: Pair) -> str:
-    if pair.precision not in _FLOAT32_COMPUTE:
+def compute_types(pair: Pair) -> tuple[str, ...]:
+    """Those that are at least as accurate as the pair asks, from the cheapest."""
+    if pair.precision not in _FLOAT32_COMPUTES:
         raise RefusedError(f"cuTENSOR has no equivalent of precision={pair.precision}")
     if pair.width == _dtypes.FLOAT32:
-        return _FLOAT32_COMPUTE[str(pair.precision)]
-    return "64F" if pair.width == _dtypes.FLOAT64 else "32F"
+        return _FLOAT32_COMPUTES[str(pair.precision)]
+    return ("64F",) if pair.width == _dtypes.FLOAT64 else ("32F",)
 
 
-def default_plan(pair: Pair, gpu: jax.Device | None) -> Plan:
+def within(wanted: int, limit: int | None) -> int:
+    """What to offer cuTENSOR, so that the workspace's buffer keeps to `limit`."""
+    return wanted if limit is None else max(0, min(wanted, limit - _ALIGNMENT_ROOM))
+
+
+def ample_workspace(pair: Pair) -> int:
+    """Room to transpose all three tensors. Left unbounded, plans can ask far more."""
+    return sum(tensor.bytes for tensor in Plan("").buffers(pair)) + 2 * SMALL_WORKSPACE
+
+
+def default_plan(pair: Pair, gpu: jax.Device | None, limit: int | None) -> Plan:
     """The plan that cuTENSOR picks for itself on `gpu`.
 
     Without a GPU, this reserves a workspace, and the handler plans within it later.
@@ -134,29 +165,53 @@ def default_plan(pair: Pair, gpu: jax.Device | None) -> Plan:
             raise RefusedError(
                 f"a mode has extent {extent}, and cuTENSOR's limit is {LONGEST_MODE}"
             )
-    plan = Plan(_compute(pair))
+    plan = Plan(compute_types(pair)[0])
     # cuTENSOR 2.9 contracts 16-bit operands to float32, but does not promise to.
     may_widen = pair.width != _dtypes.real_part(pair.product_dtype)
     if gpu is None:
-        bound = max(_LEAST_WORKSPACE_BOUND, pair.bytes // 4 if pair.is_static else 0)
-        return dataclasses.replace(
-            plan, workspace_limit=bound, workspace_bytes=bound, widen=may_widen
+        bound = max(SMALL_WORKSPACE, pair.bytes // 4 if pair.is_static else 0)
+        plan = dataclasses.replace(
+            plan, workspace_limit=within(bound, limit), widen=may_widen
         )
+        return sized(plan, pair, gpu)
     try:
-        return _with_suggested_workspace(plan, pair, gpu)
+        return _with_suggested_workspace(plan, pair, gpu, limit)
     except RefusedError:
         if not may_widen:
             raise
-    return _with_suggested_workspace(dataclasses.replace(plan, widen=True), pair, gpu)
+    return _with_suggested_workspace(
+        dataclasses.replace(plan, widen=True), pair, gpu, limit
+    )
 
 
-def _with_suggested_workspace(plan: Plan, pair: Pair, gpu: jax.Device) -> Plan:
+def sized(plan: Plan, pair: Pair, gpu: jax.Device | None) -> Plan:
+    """Fills in `workspace_bytes`: what the plan requires on `gpu`, else its limit."""
+    if gpu is None:
+        required = plan.workspace_limit and plan.workspace_limit + _ALIGNMENT_ROOM
+    else:
+        with _refusals():
+            required = _shim.native.required_workspace(
+                gpu.local_hardware_id, plan.contraction(pair), plan.preference
+            )
+    return dataclasses.replace(plan, workspace_bytes=required)
+
+
+def _with_suggested_workspace(
+    plan: Plan, pair: Pair, gpu: jax.Device, limit: int | None
+) -> Plan:
+    with _refusals():
+        wanted = _shim.native.suggested_workspace(
+            gpu.local_hardware_id, plan.contraction(pair)
+        )
+    return sized(
+        dataclasses.replace(plan, workspace_limit=within(wanted, limit)), pair, gpu
+    )
+
+
+@contextlib.contextmanager
+def _refusals() -> Iterator[None]:
     _shim.load_cutensor()
-    ordinal, contraction = gpu.local_hardware_id, plan.contraction(pair)
     try:
-        limit = _shim.native.suggested_workspace(ordinal, contraction)
-        preference = (plan.algorithm, plan.kernel_rank, limit)
-        required = _shim.native.required_workspace(ordinal, contraction, preference)
+        yield
     except _shim.native.Refused as error:
         raise RefusedError(str(error)) from None
-    return dataclasses.replace(plan, workspace_limit=limit, workspace_bytes=required)

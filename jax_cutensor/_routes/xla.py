@@ -1,6 +1,8 @@
 """XLA's own dot. It serves every pair, on every platform."""
 
 import dataclasses
+import itertools
+import math
 from typing import ClassVar
 
 import jax
@@ -12,26 +14,102 @@ from jax_cutensor import _dtypes
 from jax_cutensor._dtypes import DType
 from jax_cutensor._pair import LONGEST_MODE, Pair, Tensor
 
-_HIGHEST_UNMERGED_RANK = 8
+_HIGHEST_WRITTEN_RANK = 8
+_MOST_TILINGS = 200_000  # About ten seconds of compilation.
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """XLA makes its own plans, so there is little to say.
+
+    Attributes:
+      fuse: whether fusing with its neighbours matters more than the pair's own speed.
+    """
+
     route: ClassVar[str] = "xla"
+
+    fuse: bool = False
+
+    def __str__(self) -> str:
+        return self.route
+
+    def keeps_modes(self, written: Pair) -> bool:
+        """Whether XLA should see the pair as it was written, not in canonical form.
+
+        It is then the very program of `jnp.einsum`, with no reshape to stop a fusion.
+        """
+        return (
+            self.fuse
+            and written.rank <= _HIGHEST_WRITTEN_RANK
+            and not is_too_long_for_a_dot(written)
+            and not may_not_compile(written)
+        )
+
+    def arithmetic(self, pair: Pair) -> str:
+        if pair.width != _dtypes.FLOAT32 or pair.precision == "highest":
+            return _dtypes.common_width(pair.width, _dtypes.FLOAT32).name
+        return "tf32" if pair.precision in ("default", "high") else str(pair.precision)
+
+    def workspace(self, pair: Pair) -> int:
+        return copied_bytes(pair)
 
     def emit(self, pair: Pair, lhs: jax.Array, rhs: jax.Array, name: str) -> jax.Array:
         if is_too_long_for_a_dot(pair):
             return _multiply_and_sum(pair, lhs, rhs)
-        return contract(pair, lhs, rhs)
+        return contract(_summed_as_in_the_larger(pair), lhs, rhs)
 
 
-def is_best_unmerged(pair: Pair) -> bool:
-    """Whether XLA should see the pair as it was written, not in canonical form.
+def _summed_as_in_the_larger(pair: Pair) -> Pair:
+    """Renames the summed modes, which `jnp.einsum` transposes into sorted order."""
+    if not pair.is_static:
+        return pair
+    larger = max(pair.lhs, pair.rhs, key=lambda tensor: tensor.size)
+    summed = "".join(mode for mode in larger.modes if mode in pair.summed_modes)
+    names = str.maketrans(summed, "".join(sorted(summed)))
+    lhs, rhs = (
+        dataclasses.replace(tensor, modes=tensor.modes.translate(names))
+        for tensor in (pair.lhs, pair.rhs)
+    )
+    return dataclasses.replace(pair, lhs=lhs, rhs=rhs)
 
-    Reshapes can keep XLA from folding one step's transposition into the next. But on
-    many modes, its compiler can take unbounded time and memory.
+
+def copied_bytes(pair: Pair) -> int:
+    """The least that XLA must transpose to make the pair a matrix product."""
+    if not pair.is_matrix_product:
+        return 0  # One fused loop can read its operands in any order.
+    kinds = (pair.batch_modes, pair.summed_modes, *pair.free_modes)
+    kind_of = {mode: index for index, modes in enumerate(kinds) for mode in modes}
+
+    def is_grouped(modes: str) -> bool:
+        runs = [kind for kind, _ in itertools.groupby(modes, kind_of.get)]
+        return len(runs) == len(set(runs))
+
+    def suffices(copied: tuple[bool, ...]) -> bool:
+        kept = [t.modes for t, c in zip(pair.tensors, copied, strict=True) if not c]
+        return all(map(is_grouped, kept)) and all(
+            len({"".join(m for m in modes if m in kind) for modes in kept} - {""}) <= 1
+            for kind in kinds
+        )
+
+    return min(
+        sum(tensor.bytes for tensor in itertools.compress(pair.tensors, copied))
+        for copied in itertools.product([False, True], repeat=3)
+        if suffices(copied)
+    )
+
+
+def may_not_compile(pair: Pair) -> bool:
+    """Whether XLA's GPU compiler may take minutes, and all the host's memory.
+
+    Its time grows with the number of ways to tile a transposed real tensor by powers
+    of two. Complex tensors compile quickly at any rank.
     """
-    return pair.rank <= _HIGHEST_UNMERGED_RANK and not is_too_long_for_a_dot(pair)
+    return pair.is_static and any(
+        math.prod((extent - 1).bit_length() + 1 for extent in tensor.shape)
+        > _MOST_TILINGS
+        for tensor in pair.tensors
+        if not tensor.is_complex
+    )
 
 
 def is_too_long_for_a_dot(pair: Pair) -> bool:

@@ -64,6 +64,7 @@ def _build():
             "execute": jax.ffi.pycapsule(library.Execute),
         },
     )
+    jax.devices("cpu")  # Left until it starts, it would take handlers before types.
     _shim.register(on_cpu, "cpu")
     mlir.register_lowering(contract_p, _lower, "cpu")
     return library, native, version
@@ -84,3 +85,4 @@ def activate():
             library.FailOnce(b"")
             library.InitializeFirst(False)
             library.RefuseMixedWidths(False)
+            library.SetFastestKernelRank(0)

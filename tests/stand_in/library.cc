@@ -27,6 +27,10 @@ std::mutex failure_mutex;
 std::string failing_function;
 thread_local std::vector<int> active_devices;
 
+// Events read a clock that only contractions advance, so timings are exact.
+std::atomic<int> fastest_kernel_rank;
+thread_local float clock_ms;
+
 bool ShouldFail(const char* function) {
   std::lock_guard lock(failure_mutex);
   if (failing_function != function) return false;
@@ -63,8 +67,16 @@ struct Plan {
   Operation operation;
   int device;
   uint64_t workspace;
+  int kernel_rank;
   Counted<live_plans> counted = {};
 };
+
+struct Event {
+  float ms = 0;
+  Counted<live_objects> counted = {};
+};
+
+using Stream = Counted<live_objects>;
 
 bool IsComplex(int type) { return type == kC64 || type == kC128; }
 bool IsHalf(int type) { return type == kF16 || type == kBF16; }
@@ -163,6 +175,7 @@ void FailOnce(const char* function) {
   failing_function = function;
 }
 void RefuseMixedWidths(int refuse) { refuse_mixed_widths = refuse; }
+void SetFastestKernelRank(int rank) { fastest_kernel_rank = rank; }
 int LiveObjects() { return int(live_objects - 3 * live_plans); }
 int LivePlans() { return int(live_plans); }
 int PlansMade() { return int(plans_made); }
@@ -178,6 +191,22 @@ int cuCtxPushCurrent_v2(intptr_t context) {
   return active_devices.push_back(int(context)), kOk;
 }
 int cuCtxPopCurrent_v2(void*) { return active_devices.pop_back(), kOk; }
+int cuDeviceGetAttribute(int* value, int, int) { return *value = 1, kOk; }
+int cuStreamCreate(Stream** stream, int) { return *stream = new Stream, kOk; }
+int cuStreamSynchronize(void*) { return kOk; }
+int cuStreamDestroy_v2(Stream* stream) { return Destroy(stream); }
+int cuEventCreate(Event** event, int) { return *event = new Event, kOk; }
+int cuEventRecord(Event* event, void*) { return event->ms = clock_ms, kOk; }
+int cuEventElapsedTime(float* ms, Event* start, Event* stop) {
+  return *ms = stop->ms - start->ms, kOk;
+}
+int cuEventDestroy_v2(Event* event) { return Destroy(event); }
+int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t size, void*) {
+  return std::memcpy(to, from, size), kOk;
+}
+int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t size, void*) {
+  return std::memcpy(to, from, size), kOk;
+}
 
 const char* CUTENSOR_COMPUTE_DESC_TF32 = "TF32";
 const char* CUTENSOR_COMPUTE_DESC_3XTF32 = "3XTF32";
@@ -264,7 +293,8 @@ int cutensorCreatePlan(intptr_t handle, Plan** plan, const Operation* operation,
     return kNoRoom;
   }
   ++plans_made;
-  *plan = new Plan{*operation, int(handle), std::min(limit, kWantedWorkspace)};
+  *plan = new Plan{*operation, int(handle), std::min(limit, kWantedWorkspace),
+                   preference->kernel_rank};
   return kOk;
 }
 
@@ -287,6 +317,7 @@ int cutensorContract(intptr_t handle, const Plan* plan, const void* alpha,
   if (workspace_bytes < plan->workspace) return kNoRoom;
   std::fill_n(static_cast<char*>(workspace), plan->workspace, 0x7f);
   Evaluate(plan->operation, Load(scalar, alpha, 0), a, b, d);
+  clock_ms += plan->kernel_rank == fastest_kernel_rank ? 1 : 2;
   return ++contractions_run, kOk;
 }
 

@@ -1,0 +1,97 @@
+"""Prints a case file of random pairs, to test the selection on what it has not seen."""
+
+import argparse
+import json
+import random
+import string
+from collections.abc import Sequence
+from typing import Any
+
+from benchmarks.case import Case
+
+_DTYPES = [
+    *(
+        (name, name)
+        for name in (
+            "float16",
+            "bfloat16",
+            "float32",
+            "float64",
+            "complex64",
+            "complex128",
+        )
+    ),
+    ("complex64", "float32"),
+    ("float64", "complex128"),
+]
+_HIGHEST_RANK = 28
+
+
+def _attempt(rng: random.Random, rank: int, dtypes: tuple[str, str]) -> Case:
+    """A pair whose first operand has `rank` modes. Its size is left to chance."""
+    summed = rng.randint(1, max(1, min(rank - 1, rank // 2)))
+    batch = rng.choice([0, 0, 1, 2]) if rank - summed > 2 else 0
+    new = rng.randint(1, summed + 1)
+    modes = list(string.ascii_letters[: rank + new])
+    typical = 2 ** (rng.uniform(22, 27) / rank)
+    extents = {
+        m: max(
+            2,
+            round(
+                typical * 2 ** rng.uniform(-1.2, 1.2)
+                if rank < 16
+                else typical * rng.uniform(0.8, 1.3)
+            ),
+        )
+        for m in modes
+    }
+    lhs = rng.sample(modes[:rank], rank)
+    rhs = modes[: summed + batch] + modes[rank:]
+    rng.shuffle(rhs)
+    # Either shuffled, or in the first operand's order with the new modes put anywhere.
+    out = [mode for mode in lhs if mode not in modes[:summed]]
+    for mode in modes[rank:]:
+        out.insert(rng.randint(0, len(out)), mode)
+    if rng.random() < 0.4:
+        rng.shuffle(out)
+    subscripts = f"{''.join(lhs)},{''.join(rhs)}->{''.join(out)}"
+    shapes = tuple(tuple(extents[mode] for mode in term) for term in (lhs, rhs))
+    return Case("random", "", subscripts, shapes, dtypes)
+
+
+def draw(seed: int, count: int) -> list[dict[str, Any]]:
+    """Pairs of 32 MiB to 2 GiB, with ranks spread evenly on a log scale."""
+    rng = random.Random(seed)
+    cases = []
+    for index in range(count):
+        rank = round(2 * (_HIGHEST_RANK / 2) ** (index / max(count - 1, 1)))
+        dtypes = _DTYPES[index % len(_DTYPES)]
+        if rank > 25:  # In a wider type, it could not fit.
+            dtypes = _DTYPES[index % 3]
+        case = _attempt(rng, rank, dtypes)
+        while not (2**25 < case.bytes <= 2**31 and case.flops < 1e12):
+            case = _attempt(rng, rank, dtypes)
+        name = f"{index}_rank{rank}_{'_'.join(dict.fromkeys(dtypes))}"
+        cases.append(
+            {
+                "name": name,
+                "subscripts": case.subscripts,
+                "shapes": case.shapes,
+                "dtypes": dtypes,
+            }
+        )
+    return cases
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.draw", description=__doc__
+    )
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, default=36)
+    arguments = parser.parse_args(argv)
+    print(json.dumps(draw(arguments.seed, arguments.count)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+// Times plans for the autotuner, on a stream of its own. The handlers use none of it.
+
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "device.h"
+#include "plan.h"
+
+namespace jax_cutensor {
+
+// Fills device memory with repeats of `pattern`, and waits until that is done.
+void Fill(const ActiveDevice& device, CUdeviceptr data, uint64_t bytes,
+          std::string_view pattern);
+
+// The mean time of `runs` runs, back to back, between two device events.
+double Milliseconds(const ActiveDevice& device, const Plan& plan, const Memory& memory,
+                    int runs);
+
+// The bandwidth that the device's memory clock and bus width allow.
+double PeakBytesPerMillisecond(const ActiveDevice& device);
+
+}  // namespace jax_cutensor

@@ -1,0 +1,152 @@
+"""`explain`: traces a contraction, and asks for each step what lowering would."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from jax_cutensor import _dtypes, _shim
+from jax_cutensor._api import arguments, evaluation
+from jax_cutensor._api.explanation import Explanation, Step
+from jax_cutensor._network.paths import Optimize
+from jax_cutensor._options import current_options
+from jax_cutensor._pair import Pair, Tensor
+from jax_cutensor._routes import xla
+from jax_cutensor._selection.choice import Target, choose, planning_gpu
+from jax_cutensor._selection.decision import Decision
+
+
+def explain(
+    subscripts: Any,
+    /,
+    *operands: Any,
+    optimize: Optimize = "auto",
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+    conjugate: Sequence[bool] | None = None,
+) -> Explanation:
+    """Says how `contract` would run with these arguments, and why.
+
+    Operands may be `jax.ShapeDtypeStruct`s. On a GPU, this measures what `contract`
+    would, and so saves `contract` from doing it.
+
+    Returns:
+      A frozen object that prints as a table. It has `flops`,
+      `largest_intermediate_bytes`, `slices` and `steps`.
+    """
+    request, arrays = arguments.read(
+        (subscripts, *operands),
+        optimize=optimize,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+        conjugate=conjugate,
+    )
+    if not all(isinstance(n, int) for _, n in request.schedule.network.extents):
+        raise ValueError(
+            "explain needs concrete shapes, but some extents are symbolic."
+        )
+    work: list[evaluation.Work] = []
+    trace = functools.partial(
+        evaluation.evaluate,
+        dataclasses.replace(request, out_sharding=None),
+        observe=work.append,
+    )
+    jax.eval_shape(trace, *map(_without_sharding, arrays))
+
+    target = _target(arrays)
+    steps = tuple(
+        _pair_step(item, target) if isinstance(item, Pair) else _single_step(*item)
+        for item in work
+    )
+    return Explanation(
+        flops=sum(step.flops for step in steps),
+        largest_intermediate_bytes=max((s.result_bytes for s in steps[:-1]), default=0),
+        slices=1,
+        steps=steps,
+    )
+
+
+def _without_sharding(operand: Any) -> jax.ShapeDtypeStruct:
+    aval = jax.typeof(operand)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def _target(operands: Sequence[Any]) -> Target:
+    operands = [x for x in operands if not isinstance(x, jax.core.Tracer)]
+    shardings = [s for x in operands if (s := getattr(x, "sharding", None)) is not None]
+    gpu = _shim.local_gpu()
+    # As for `jit`: committed operands say where it runs, and else the default device.
+    committed = [x for x in operands if getattr(x, "committed", False)]
+    place = (
+        next(iter(committed[0].devices())) if committed else jax.default_device.value
+    )
+    is_cuda = gpu is not None and getattr(place, "platform", place) in (
+        None,
+        gpu.platform,
+    )
+    return Target(
+        is_cuda=is_cuda,
+        is_sharded=any(sharding.num_devices > 1 for sharding in shardings),
+        gpu=planning_gpu() if is_cuda else None,
+    )
+
+
+def _decide(pair: Pair, target: Target) -> Decision:
+    options = current_options()
+    if target.is_cuda:
+        return choose(pair, options, target)
+    on_gpu = choose(pair, options, dataclasses.replace(target, is_cuda=True))
+    if options.route != "auto":
+        return on_gpu
+    reason = f"no GPU here; on one, the rules say {on_gpu.plan.route}: {on_gpu.reason}"
+    return Decision(xla.Plan(), reason)
+
+
+def _pair_step(pair: Pair, target: Target) -> Step:
+    canonical = pair.canonical()
+    if _dtypes.is_supported(pair.out.dtype):
+        decision = _decide(canonical, target)
+        arithmetic = decision.plan.arithmetic(canonical)
+        if arithmetic == "tf32" and decision.plan.route == "xla" and not target.is_cuda:
+            arithmetic = "float32"
+    else:
+        decision = Decision(xla.Plan(), "the result is an integer, bool or 8-bit type")
+        arithmetic = pair.out.dtype.name
+    return Step(
+        subscripts=str(pair.subscripts),
+        operands=(str(pair.lhs), str(pair.rhs)),
+        flops=pair.flops,
+        bytes=pair.bytes,
+        result_bytes=pair.out.bytes,
+        workspace_bytes=decision.plan.workspace(canonical),
+        arithmetic=arithmetic,
+        route=decision.plan.route,
+        reason=decision.reason,
+        timings_ms=dict(decision.timings_ms),
+    )
+
+
+def _single_step(operand: Tensor, result: Tensor) -> Step:
+    is_summed = len(result.modes) < len(set(operand.modes))
+    arithmetic = result.dtype
+    if _dtypes.is_supported(arithmetic):
+        arithmetic = _dtypes.common_width(arithmetic, _dtypes.FLOAT32)
+    return Step(
+        subscripts=f"{operand.modes}->{result.modes}",
+        operands=(str(operand),),
+        flops=operand.size * (1 + operand.is_complex) if is_summed else 0,
+        bytes=operand.bytes + result.bytes,
+        result_bytes=result.bytes,
+        workspace_bytes=0,
+        arithmetic=arithmetic.name,
+        route=xla.Plan.route,
+        reason="it has one operand",
+        timings_ms={},
+    )

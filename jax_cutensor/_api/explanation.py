@@ -1,0 +1,96 @@
+"""What `explain` returns, and its table."""
+
+import dataclasses
+import html
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One step of a contraction: a pair of tensors, or a sum or diagonal of one.
+
+    Attributes:
+      operands: their dtypes and shapes.
+      flops: real operations. A complex product and sum are eight.
+      bytes: of the operands and the result, once each.
+      workspace_bytes: what cuTENSOR's plan requires, or the least that XLA must copy.
+      arithmetic: the least accurate type in which products may be taken and summed.
+      timings_ms: the candidates that were measured, if any were.
+    """
+
+    subscripts: str
+    operands: tuple[str, ...]
+    flops: int
+    bytes: int
+    result_bytes: int
+    workspace_bytes: int
+    arithmetic: str
+    route: str
+    reason: str
+    timings_ms: dict[str, float] = dataclasses.field(hash=False)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """How a contraction runs.
+
+    Attributes:
+      largest_intermediate_bytes: of any step's result but the last.
+      slices: how many times the steps are run.
+    """
+
+    flops: int
+    largest_intermediate_bytes: int
+    slices: int
+    steps: tuple[Step, ...]
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([*lines, self._totals()])
+
+    def _repr_html_(self) -> str:
+        def row(cells: tuple[str, ...], tag: str) -> str:
+            return (
+                "<tr>"
+                + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in cells)
+                + "</tr>"
+            )
+
+        heading, *body = self._rows()
+        rows = row(heading, "th") + "".join(row(cells, "td") for cells in body)
+        return f"<table><caption>{self._totals()}</caption>{rows}</table>"
+
+    def _totals(self) -> str:
+        largest = _size(self.largest_intermediate_bytes)
+        return f"{self.flops:.3g} FLOPs in all; the largest intermediate is {largest}"
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        heading = "step operands FLOPs bytes result workspace arithmetic route ms why"
+        return [tuple(heading.split())] + [
+            (
+                step.subscripts,
+                " ".join(step.operands),
+                f"{step.flops:.3g}",
+                *map(_size, (step.bytes, step.result_bytes, step.workspace_bytes)),
+                step.arithmetic,
+                step.route,
+                _best_times(step.timings_ms),
+                step.reason,
+            )
+            for step in self.steps
+        ]
+
+
+def _size(count: int) -> str:
+    units = ("B", "KiB", "MiB", "GiB", "TiB")
+    power = min(max(count.bit_length() - 1, 0) // 10, len(units) - 1)
+    return f"{count / 1024**power:.4g} {units[power]}"
+
+
+def _best_times(timings_ms: dict[str, float]) -> str:
+    """Each route's best time. A candidate's name is its route's, then a bracket."""
+    best: dict[str, float] = {}
+    for name, ms in sorted(timings_ms.items(), key=lambda item: item[1]):
+        best.setdefault(name.partition("(")[0].strip(), ms)
+    return ", ".join(f"{route} {ms:.3g}" for route, ms in best.items()) or "-"

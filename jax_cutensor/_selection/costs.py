@@ -1,0 +1,38 @@
+"""Lower bounds on the time of a canonical pair, in milliseconds."""
+
+from jax_cutensor import _dtypes
+from jax_cutensor._pair import Pair
+from jax_cutensor._routes import xla
+
+# An H200's, from its data sheet. The rules use these on every GPU, so that they need
+# none; they rest on ratios, which differ less than the rates do.
+NOMINAL_BYTES_PER_MS = 4.8e9
+_VECTOR_FLOPS_PER_MS = 67e9
+_TF32_FLOPS_PER_MS = 495e9
+_HALF_FLOPS_PER_MS = 990e9
+
+_ACHIEVABLE = 0.92  # A little more of either rate than a copy or a product reaches.
+
+
+def memory_ms(size: int) -> float:
+    return size / (_ACHIEVABLE * NOMINAL_BYTES_PER_MS)
+
+
+def arithmetic_ms(pair: Pair) -> float:
+    if pair.width in _dtypes.HALVES:
+        rate = _HALF_FLOPS_PER_MS
+    elif pair.width == _dtypes.FLOAT64 or pair.precision == "highest":
+        rate = _VECTOR_FLOPS_PER_MS
+    else:
+        rate = _TF32_FLOPS_PER_MS
+    return pair.flops / (_ACHIEVABLE * rate)
+
+
+def floor_ms(pair: Pair) -> float:
+    """No route is faster: each tensor is moved once, and each product is taken."""
+    return max(memory_ms(pair.bytes), arithmetic_ms(pair))
+
+
+def xla_floor_ms(pair: Pair) -> float:
+    """XLA is no faster: it reads and writes each copy, and then multiplies."""
+    return memory_ms(2 * xla.copied_bytes(pair)) + floor_ms(pair)

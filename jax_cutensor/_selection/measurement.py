@@ -1,0 +1,137 @@
+"""Times plans on a GPU, in memory from JAX's allocator."""
+
+import functools
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_cutensor import _dtypes, _shim
+from jax_cutensor._dtypes import DType
+from jax_cutensor._pair import Pair, Tensor
+from jax_cutensor._routes import Plan, cutensor
+
+_BATCH_MS = 2.0  # Long enough that the first launch's latency hardly counts.
+_LOADING_MS = 50.0  # The most that loading a kernel adds to its first run.
+_MOST_RUNS = 16
+_ROUNDS = 3
+
+# These spare XLA the second or more that it spends on tuning a real product.
+_UNTUNED: Any = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+
+def free_bytes(gpu: jax.Device) -> float:
+    """Asking first matters, because an allocation takes ten seconds to fail."""
+    stats = gpu.memory_stats() or {}
+    return float((stats.get("bytes_limit") or math.inf) - stats.get("bytes_in_use", 0))
+
+
+@functools.lru_cache(maxsize=64)
+def _allocator(
+    gpu: jax.Device, types: tuple[tuple[tuple[int, ...], DType], ...]
+) -> Any:
+    allocate = jax.jit(
+        lambda: [jax.lax.empty(shape, dtype) for shape, dtype in types],
+        out_shardings=jax.sharding.SingleDeviceSharding(gpu),
+    )
+    return allocate.lower().compile()
+
+
+@functools.cache
+def _noise(dtype: DType) -> bytes:
+    """Zeros would draw less power, and so run faster than real data."""
+    return np.random.default_rng(0).uniform(-1, 1, 65_537).astype(dtype).tobytes()
+
+
+def _allocate(
+    gpu: jax.Device, tensors: Sequence[Tensor], filled: int
+) -> list[jax.Array]:
+    """Arrays for `tensors`, of which the first `filled` hold random numbers."""
+    allocate = _allocator(gpu, tuple((t.shape, t.dtype) for t in tensors))
+    # This queues behind the device's earlier work, so that the device is then idle.
+    arrays: list[jax.Array] = jax.block_until_ready(allocate())
+    for array in arrays[:filled]:
+        address, pattern = (
+            array.unsafe_buffer_pointer(),
+            _noise(_dtypes.real_part(array.dtype)),
+        )
+        _shim.native.fill(gpu.local_hardware_id, address, array.nbytes, pattern)
+    return arrays
+
+
+def _runs_for(milliseconds: float) -> int:
+    return min(_MOST_RUNS, math.ceil(_BATCH_MS / max(milliseconds, 1e-3)))
+
+
+class CutensorBench:
+    """Holds the memory in which cuTENSOR's plans for one pair are timed by events."""
+
+    def __init__(
+        self, pair: Pair, gpu: jax.Device, plans: Sequence[cutensor.Plan]
+    ) -> None:
+        self._pair, self._ordinal = pair, gpu.local_hardware_id
+        workspace = max(plan.workspace_bytes for plan in plans)
+        # Flat, so that pairs of the same sizes share the allocator's executable.
+        flat = [Tensor("i", (t.size,), t.dtype) for t in plans[0].buffers(pair)]
+        self._arrays = _allocate(
+            gpu, [*flat, Tensor("i", (workspace,), np.dtype(np.uint8))], 2
+        )
+        self._memory: Any = (
+            *(x.unsafe_buffer_pointer() for x in self._arrays),
+            workspace,
+        )
+
+    def milliseconds(self, plan: cutensor.Plan, to_beat: float) -> float:
+        """The plan's time, with less care if it is far from `to_beat`."""
+        run = functools.partial(
+            _shim.native.milliseconds,
+            self._ordinal,
+            plan.contraction(self._pair),
+            plan.preference,
+            self._memory,
+        )
+        first = run(1)
+        if first > 2 * to_beat + _LOADING_MS:
+            return first
+        second = run(1)
+        if second > 1.5 * to_beat or _runs_for(second) == 1:
+            return min(first, second)
+        return run(_runs_for(second))
+
+
+def race(
+    pair: Pair,
+    gpu: jax.Device,
+    plans: Sequence[Plan],
+    *,
+    tune_xla: bool,
+    expected_ms: float,
+) -> list[float]:
+    """Times whole programs in turns, so with the casts and copies around each call."""
+    operands = _allocate(gpu, [pair.lhs, pair.rhs], 2)
+    programs = [
+        jax.jit(functools.partial(plan.emit, pair, name=str(pair)))
+        .lower(*operands)
+        .compile(None if tune_xla else _UNTUNED)
+        for plan in plans
+    ]
+
+    def milliseconds(program: Any, runs: int) -> float:
+        start = time.perf_counter()
+        for _ in range(runs):
+            result = None  # Frees the last result before the next is allocated.
+            result = program(*operands)
+        jax.block_until_ready(result)
+        return 1e3 * (time.perf_counter() - start) / runs
+
+    for program in programs:
+        milliseconds(program, 1)
+    runs = _runs_for(expected_ms / 2)
+    rounds = [
+        [milliseconds(program, runs) for program in programs] for _ in range(_ROUNDS)
+    ]
+    times: list[float] = np.median(rounds, axis=0).tolist()
+    return times

@@ -1,0 +1,304 @@
+"""The autotuner and its cache, on the stand-in, whose timings are exact."""
+
+import concurrent.futures
+import functools
+import json
+import logging
+import re
+
+import jax
+import pytest
+
+from jax_cutensor import contract, explain, options
+from jax_cutensor._routes import cutensor
+from jax_cutensor._selection import measurement, rules, store, tuning
+from tests.helpers import abstract, assert_close, custom_calls, operands, reference
+
+SUBSCRIPTS = "asb,ts->atb"
+SHAPES = [(9, 3, 16), (3, 3)]
+TYPES = [abstract(shape, "float64") for shape in SHAPES]
+
+
+@pytest.fixture(autouse=True)
+def _tune_small_pairs(imitation, monkeypatch):
+    monkeypatch.setattr(rules, "_SMALL_MS", 0)
+    imitation.SetFastestKernelRank(2)
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
+def race(monkeypatch):
+    """Sets the times of XLA, untuned and tuned, against cuTENSOR's 1 ms."""
+
+    def set_times(untuned, tuned=None):
+        monkeypatch.setattr(
+            measurement,
+            "race",
+            lambda *_, tune_xla, **__: [1.0, tuned if tune_xla else untuned],
+        )
+
+    set_times(9.0)
+    return set_times
+
+
+def forget():
+    """Leaves only what a new process would have."""
+    store._remembered.clear()
+    jax.clear_caches()
+
+
+def lower():
+    return jax.jit(functools.partial(contract, SUBSCRIPTS)).lower(*TYPES).as_text()
+
+
+def step():
+    return explain(SUBSCRIPTS, *TYPES).steps[0]
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [("float64", "float64"), ("complex64", "float64"), ("bfloat16", "bfloat16")],
+    ids="-".join,
+)
+def test_a_whole_measurement_in_the_middle_of_a_trace(imitation, dtypes):
+    arrays = operands(SHAPES, dtypes)
+    product = functools.partial(contract, SUBSCRIPTS, conjugate=(True, False))
+    assert_close(
+        jax.jit(product)(*arrays),
+        reference(SUBSCRIPTS, *arrays, conjugate=(True, False)),
+    )
+    runs = imitation.ContractionsRun()
+    timings = explain(SUBSCRIPTS, *arrays, conjugate=(True, False)).steps[0].timings_ms
+    assert any(name.startswith("xla") for name in timings)
+    assert imitation.ContractionsRun() == runs
+    assert imitation.LiveObjects() == 0
+
+
+def test_measuring_64_bits_under_a_scoped_x64():
+    jax.config.update("jax_enable_x64", False)
+    try:
+        with jax.enable_x64(True):
+            arrays = operands(SHAPES)
+            assert_close(
+                contract(SUBSCRIPTS, *arrays), reference(SUBSCRIPTS, *arrays), 1e-14
+            )
+            assert step().timings_ms
+    finally:
+        jax.config.update("jax_enable_x64", True)
+
+
+def test_operands_are_filled_with_noise():
+    tensor = cutensor.Tensor("i", (200_003,), jax.numpy.dtype("complex64"))
+    (array,) = measurement._allocate(jax.devices("cpu")[0], [tensor], 1)
+    assert ((abs(array.real) > 0) & (abs(array.imag) > 0) & (abs(array) < 2)).all()
+
+
+@pytest.mark.parametrize("name", ["auto", "cutensor"])
+def test_the_fastest_plan_is_emitted_and_refused_ones_are_skipped(race, name):
+    with options(route=name):
+        (call,) = custom_calls(lower())
+        timings = step().timings_ms
+    assert "kernel_rank = 2" in call
+    assert not any("#3" in name for name in timings)
+    assert ("xla (untuned)" in timings) == (name == "auto")
+
+
+@pytest.mark.parametrize(
+    ("untuned", "tuned", "route"),
+    [
+        (0.9, None, "xla"),
+        (1.2, 1.1, "cutensor"),
+        (1.2, 0.9, "xla"),
+        (1.2, 1.005, "xla"),
+    ],
+)
+def test_xla_is_tuned_when_it_has_a_chance_and_wins_ties(race, untuned, tuned, route):
+    race(untuned, tuned)
+    assert step().route == route
+    assert bool(custom_calls(lower())) == (route == "cutensor")
+
+
+def test_xla_is_not_compiled_when_it_has_no_chance(monkeypatch):
+    monkeypatch.setattr(tuning.costs, "xla_floor_ms", lambda pair: 1.5)
+    assert step().route == "cutensor"
+    assert not any(name.startswith("xla") for name in step().timings_ms)
+
+
+@pytest.mark.parametrize(("hungry_ms", "wins"), [(0.97, False), (0.94, True)])
+def test_more_workspace_must_earn_its_place(hungry_ms, wins):
+    tensor = cutensor.Tensor("i", (10**6,), jax.numpy.dtype("float64"))
+    pair = cutensor.Pair(tensor, tensor, tensor, "default")
+    lean, hungry = cutensor.Plan("64F"), cutensor.Plan("64F", workspace_bytes=2**30)
+    assert tuning._best({hungry: hungry_ms, lean: 1.0}, pair) == (
+        hungry if wins else lean
+    )
+
+
+@pytest.mark.parametrize(
+    ("precision", "computes"),
+    [("default", {"TF32", "3XTF32", "32F"}), ("highest", {"32F"})],
+)
+def test_only_permitted_arithmetic_is_tried(race, precision, computes):
+    timings = (
+        explain(SUBSCRIPTS, *map(abstract, SHAPES), precision=precision)
+        .steps[0]
+        .timings_ms
+    )
+    assert set(re.findall(r"cutensor\((\w+)", " ".join(timings))) == computes
+
+
+def test_the_time_budget(race, monkeypatch):
+    monkeypatch.setattr(tuning, "_BUDGET_SECONDS", 0)
+    assert sum("#" in name for name in step().timings_ms) == 1
+
+
+@pytest.mark.parametrize("autotune", [False, True])
+@pytest.mark.parametrize(
+    ("limit", "size"), [(0, 0), (100, 0), (700, 700), (5000, 1256)]
+)
+def test_workspace_limit(race, autotune, limit, size):
+    with options(route="cutensor", autotune=autotune, workspace_limit=limit):
+        assert f"tensor<{size}xui8>" in lower()
+        assert step().workspace_bytes == size
+        arrays = operands(SHAPES)
+        assert_close(contract(SUBSCRIPTS, *arrays), reference(SUBSCRIPTS, *arrays))
+
+
+def test_a_workspace_limit_is_not_evaded_through_xla(race):
+    race(0.1)
+    assert step().route == "xla"
+    with options(workspace_limit=2000):
+        assert step().route == "cutensor"
+
+
+def test_a_second_process_measures_nothing_and_emits_the_same(imitation, race):
+    first, runs = lower(), imitation.ContractionsRun()
+    forget()
+    imitation.SetFastestKernelRank(1)
+    assert lower() == first
+    assert imitation.ContractionsRun() == runs
+
+
+def test_other_versions_of_cutensor_measure_again(imitation, race, monkeypatch):
+    lower()
+    forget()
+    imitation.SetFastestKernelRank(1)
+    monkeypatch.setattr(tuning._shim, "_load", lambda: 21000)
+    assert "kernel_rank = 1" in lower()
+
+
+@pytest.mark.parametrize("where", ["memory", "allocator", "cutensor"])
+def test_the_rules_decide_when_measuring_fails_and_that_is_cached(
+    imitation, monkeypatch, where
+):
+    def exhaust(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    def refuse(*_):
+        raise cutensor.RefusedError("not supported")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            *{
+                "memory": (measurement, "free_bytes", lambda gpu: 1000),
+                "allocator": (measurement, "_allocate", exhaust),
+                "cutensor": (cutensor, "default_plan", refuse),
+            }[where]
+        )
+        first = step()
+    assert "not measured" in first.reason
+    assert first.route == ("xla" if where == "cutensor" else "cutensor")
+    forget()
+    runs = imitation.ContractionsRun()
+    assert step() == first
+    assert imitation.ContractionsRun() == runs
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: "",
+        lambda text: text[: len(text) // 2],
+        lambda text: "[1, 2]",
+        lambda text: '{"name": "something else"}',
+        lambda text: text.replace('"kernel_rank": 2', '"kernel_rank": 0'),
+        lambda text: text.replace('"format": 1', '"format": 99'),
+    ],
+    ids=["empty", "cut short", "a list", "foreign", "altered", "newer"],
+)
+def test_a_damaged_entry_costs_one_measurement(imitation, race, tuning_cache, damage):
+    first = lower()
+    (entry,) = tuning_cache.rglob("*.json")
+    entry.write_text(damage(entry.read_text()))
+    forget()
+    runs = imitation.ContractionsRun()
+    assert lower() == first
+    assert imitation.ContractionsRun() > runs
+    assert json.loads(entry.read_text())["plan"]["kernel_rank"] == 2
+
+
+def test_a_cache_that_cannot_be_written_costs_one_measurement(
+    imitation, race, tuning_cache
+):
+    tuning_cache.write_text("a file, where the folder should be")
+    first, runs = lower(), imitation.ContractionsRun()
+    jax.clear_caches()
+    assert lower() == first
+    assert imitation.ContractionsRun() == runs
+
+
+def test_threads_measure_a_pair_once(race, caplog):
+    def work(_):
+        with jax.default_device(jax.devices("cpu")[0]):
+            return step()
+
+    with (
+        caplog.at_level(logging.INFO, "jax_cutensor"),
+        concurrent.futures.ThreadPoolExecutor(8) as pool,
+    ):
+        assert len(set(pool.map(work, range(8)))) == 1
+    assert caplog.text.count("Tuning abc,db->adc") == 1
+    assert "Chose cutensor(64F, default #2" in caplog.text
+
+
+def test_a_long_wait_is_announced_once(race, monkeypatch, caplog):
+    monkeypatch.setattr(tuning, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(tuning, "_seconds_spent", 0)
+    explain(SUBSCRIPTS, *TYPES)
+    explain(SUBSCRIPTS, *map(abstract, SHAPES))
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "autotune", "processes", "measures"),
+    [
+        ("", False, 1, False),
+        ("--xla_gpu_deterministic_ops", True, 1, False),
+        ("--xla_dump_to=x --xla_gpu_exclude_nondeterministic_ops=true", True, 1, False),
+        ("--xla_gpu_autotune_level=0", True, 1, False),
+        ("", True, 2, False),
+        ("--xla_gpu_deterministic_ops=false --xla_gpu_autotune_level=4", True, 1, True),
+    ],
+)
+def test_repeatable_runs_ignore_the_cache_too(
+    race, monkeypatch, flags, autotune, processes, measures
+):
+    assert "kernel_rank = 2" in lower()
+    jax.clear_caches()
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    monkeypatch.setattr(jax, "process_count", lambda: processes)
+    with options(autotune=autotune):
+        assert f"kernel_rank = {2 if measures else 0}" in lower()
+
+
+def test_an_export_uses_the_rules_alone(imitation):
+    check = jax.export.DisabledSafetyCheck.custom_call("jax_cutensor_contract")
+    function = jax.jit(functools.partial(contract, SUBSCRIPTS))
+    plans = imitation.PlansMade()
+    exported = jax.export.export(function, platforms=["cuda"], disabled_checks=[check])(
+        *TYPES
+    )
+    assert "kernel_rank = 0" in exported.mlir_module()
+    assert imitation.PlansMade() == plans
