@@ -101,15 +101,16 @@ def copied_bytes(pair: Pair) -> int:
 def may_not_compile(pair: Pair) -> bool:
     """Whether XLA's GPU compiler may take minutes, and all the host's memory.
 
-    Its time grows with the number of ways to tile a transposed real tensor by powers
-    of two. Complex tensors compile quickly at any rank.
+    Its time grows with the number of ways to tile a transposed tensor by powers of two.
+    It does not search those for a complex product, which compiles quickly at any rank.
     """
-    return pair.is_static and any(
+    if not pair.is_static or _dtypes.is_complex(pair.product_dtype):
+        return False
+    tilings = (
         math.prod((extent - 1).bit_length() + 1 for extent in tensor.shape)
-        > _MOST_TILINGS
         for tensor in pair.tensors
-        if not tensor.is_complex
     )
+    return max(tilings) > _MOST_TILINGS
 
 
 def is_too_long_for_a_dot(pair: Pair) -> bool:

@@ -73,7 +73,7 @@ class CutensorBench:
         self, pair: Pair, gpu: jax.Device, plans: Sequence[cutensor.Plan]
     ) -> None:
         self._pair, self._ordinal = pair, gpu.local_hardware_id
-        workspace = max(plan.workspace_bytes for plan in plans)
+        workspace = max(1, *(plan.workspace_bytes for plan in plans))
         # Flat, so that pairs of the same sizes share the allocator's executable.
         flat = [Tensor("i", (t.size,), t.dtype) for t in plans[0].buffers(pair)]
         self._arrays = _allocate(
