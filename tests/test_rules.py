@@ -28,6 +28,8 @@ SHUFFLED = "abcdefghijklmnopqrst,Xk->tXrpnljhfdbsqomigeca"
             "cutensor",
             "copying",
         ),
+        ("ts,sb->tb", [(4, 4), (4, 2**22)], "complex64", "cutensor", "too narrow"),
+        ("ts,sb->tb", [(4, 4), (4, 2**23)], "float32", "xla", "plain"),
         (SHUFFLED, [(2,) * 20, (2, 2)], "float32", "cutensor", "compiling"),
         ("abs,ts->abt", [(2**16, 2**16, 2), (2, 2)], "float16", "cutensor", "too long"),
         (SHUFFLED, [(2,) * 20, (2, 2)], "complex64", "xla", "small"),

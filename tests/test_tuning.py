@@ -30,17 +30,13 @@ def _tune_small_pairs(imitation, monkeypatch):
 
 @pytest.fixture
 def race(monkeypatch):
-    """Sets the times of XLA, untuned and tuned, against cuTENSOR's 1 ms."""
+    """Sets XLA's time, against cuTENSOR's 1 ms."""
 
-    def set_times(untuned, tuned=None):
-        monkeypatch.setattr(
-            measurement,
-            "race",
-            lambda *_, tune_xla, **__: [1.0, tuned if tune_xla else untuned],
-        )
+    def set_time(ms):
+        monkeypatch.setattr(measurement, "race", lambda *_, **__: [1.0, ms])
 
-    set_times(9.0)
-    return set_times
+    set_time(9.0)
+    return set_time
 
 
 def forget():
@@ -102,22 +98,31 @@ def test_the_fastest_plan_is_emitted_and_refused_ones_are_skipped(race, name):
         timings = step().timings_ms
     assert "kernel_rank = 2" in call
     assert not any("#3" in name for name in timings)
-    assert ("xla (untuned)" in timings) == (name == "auto")
+    assert ("xla" in timings) == (name == "auto")
 
 
 @pytest.mark.parametrize(
-    ("untuned", "tuned", "route"),
+    ("xla_ms", "copies", "route"),
     [
-        (0.9, None, "xla"),
-        (1.2, 1.1, "cutensor"),
-        (1.2, 0.9, "xla"),
-        (1.2, 1.005, "xla"),
+        (0.9, 0, "xla"),
+        (1.01, 0, "xla"),
+        (1.03, 0, "cutensor"),
+        (0.99, 2**27, "cutensor"),
+        (0.97, 2**27, "xla"),
     ],
 )
-def test_xla_is_tuned_when_it_has_a_chance_and_wins_ties(race, untuned, tuned, route):
-    race(untuned, tuned)
+def test_a_tie_goes_to_xla_unless_it_copies_much(
+    race, monkeypatch, xla_ms, copies, route
+):
+    race(xla_ms)
+    monkeypatch.setattr(tuning.xla, "copied_bytes", lambda pair: copies)
     assert step().route == route
     assert bool(custom_calls(lower())) == (route == "cutensor")
+
+
+def test_a_broad_float64_product_races_untuned_xla(monkeypatch):
+    monkeypatch.setattr(tuning, "_xla_gains_by_tuning", lambda pair: False)
+    assert "xla (untuned)" in step().timings_ms
 
 
 def test_xla_is_not_compiled_when_it_has_no_chance(monkeypatch):

@@ -1,5 +1,6 @@
 """Times plans on a GPU, in memory from JAX's allocator."""
 
+import concurrent.futures
 import functools
 import math
 import time
@@ -19,7 +20,6 @@ _LOADING_MS = 50.0  # The most that loading a kernel adds to its first run.
 _MOST_RUNS = 16
 _ROUNDS = 3
 
-# These spare XLA the second or more that it spends on tuning a real product.
 _UNTUNED: Any = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
@@ -112,12 +112,16 @@ def race(
 ) -> list[float]:
     """Times whole programs in turns, so with the casts and copies around each call."""
     operands = _allocate(gpu, [pair.lhs, pair.rhs], 2)
-    programs = [
-        jax.jit(functools.partial(plan.emit, pair, name=str(pair)))
-        .lower(*operands)
-        .compile(None if tune_xla else _UNTUNED)
+    lowered = [
+        jax.jit(functools.partial(plan.emit, pair, name=str(pair))).lower(*operands)
         for plan in plans
     ]
+    with concurrent.futures.ThreadPoolExecutor(
+        thread_name_prefix="jax_cutensor"
+    ) as pool:
+        programs = list(
+            pool.map(lambda x: x.compile(None if tune_xla else _UNTUNED), lowered)
+        )
 
     def milliseconds(program: Any, runs: int) -> float:
         start = time.perf_counter()

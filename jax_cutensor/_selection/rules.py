@@ -11,6 +11,7 @@ _SMALL_MS = 0.02
 _LONG_RUN_BYTES = 32
 # A tensor whose share of the pair's bytes is below this stays in the GPU's caches.
 _MINOR_SHARE = 1 / 16
+_SHORTEST_TILE = 16
 
 
 def is_small(pair: Pair) -> bool:
@@ -45,10 +46,12 @@ def fuses_in_xla(pair: Pair) -> str | None:
 def rules_out_cutensor(pair: Pair) -> str | None:
     """Why no plan of cuTENSOR's will beat XLA on a large matrix product."""
     batch = pair.batch_modes
-    if pair.lhs.is_complex == pair.rhs.is_complex and all(
+    is_in_order = all(
         tensor.modes.startswith(batch) and len(tensor.modes) == len(batch) + 2
         for tensor in pair.tensors
-    ):
+    )
+    needs_cast = pair.lhs.is_complex != pair.rhs.is_complex
+    if is_in_order and not needs_cast and not _starves_cublas(pair):
         return "it is a plain matrix product"
     if any(tensor.modes[-1] in batch for tensor in _major_tensors(pair)):
         return "a batch mode is innermost"
@@ -60,6 +63,8 @@ def favours_cutensor(pair: Pair) -> str | None:
 
     That plan can be twenty times slower than the best, so this errs towards XLA.
     """
+    if _starves_cublas(pair) and streams(pair):
+        return "cuTENSOR streams a product too narrow for cuBLAS"
     copying_ms = costs.memory_ms(2 * xla.copied_bytes(pair))
     if copying_ms < max(costs.arithmetic_ms(pair), costs.floor_ms(pair) / 2):
         return None
@@ -88,6 +93,15 @@ def streams(pair: Pair) -> bool:
     # The innermost of those modes must be one long run, both to read and to write.
     is_long = pair.extents[kept[-1]] * large.dtype.itemsize >= _LONG_RUN_BYTES
     return is_long and stride(large) == stride(pair.out)
+
+
+def _starves_cublas(pair: Pair) -> bool:
+    """Whether two sides are far shorter than a tile, as for a gate on the first qubit.
+
+    XLA has narrow kernels of its own, but only for real types.
+    """
+    sides = sorted(map(pair.size, (*pair.free_modes, pair.summed_modes)))
+    return _dtypes.is_complex(pair.product_dtype) and sides[1] < _SHORTEST_TILE
 
 
 def _major_tensors(pair: Pair) -> list[Tensor]:

@@ -18,10 +18,10 @@ from jax_cutensor._routes import RefusedError, cutensor, xla
 from jax_cutensor._selection import costs, measurement, store
 from jax_cutensor._selection.decision import Decision
 
-_BUDGET_SECONDS = 1.0  # For timing one pair's plans, once one is within reach of XLA.
+_BUDGET_SECONDS = 1.0  # For timing one pair's plans. The first is always timed.
 _WORKSPACE_PRICE = 1.05  # The gain in speed that a larger workspace must bring.
+_NOISE = 1.015
 _NEAR_THE_FLOOR = 1.15
-_XLA_TUNING_GAIN = 1.6  # The most that its own tuning is taken to speed XLA up.
 _QUIET_SECONDS = 5.0
 
 _logger = logging.getLogger("jax_cutensor")
@@ -127,10 +127,13 @@ def _alternatives(
     for rank in (1, 2, 3, 4, 5):
         yield variant(kernel_rank=rank)
     yield variant(algorithm="ttgt")
-    yield variant(algorithm="gett", workspace_limit=small)
-    yield variant(algorithm="tgett")
     if default.workspace_bytes > 2 * small:
         yield variant(workspace_limit=small)
+    # These read in place, which can take seconds where each entry is read many times.
+    if costs.arithmetic_ms(pair) < 4 * costs.memory_ms(pair.bytes):
+        yield variant(algorithm="tgett")
+        for rank in (0, 1, 2):
+            yield variant(algorithm="gett", kernel_rank=rank, workspace_limit=small)
     # More accurate arithmetic has other kernels, and is free while memory is the limit.
     exact = dataclasses.replace(pair, precision="highest")
     if costs.arithmetic_ms(exact) < 2 * costs.memory_ms(pair.bytes):
@@ -195,25 +198,29 @@ def _against_xla(
     if 2 * pair.bytes > measurement.free_bytes(gpu):
         raise MemoryError("the GPU has no room for XLA's copies")
 
-    race = functools.partial(
-        measurement.race, pair, gpu, [plan, xla.Plan()], expected_ms=native_ms
+    tune_xla = _xla_gains_by_tuning(pair)
+    ours, theirs = measurement.race(
+        pair, gpu, [plan, xla.Plan()], tune_xla=tune_xla, expected_ms=native_ms
     )
-    # XLA tunes a complex product quickly. It tunes a real one only if that may matter.
-    is_tuned = _dtypes.is_complex(pair.product_dtype)
-    ours, theirs = race(tune_xla=is_tuned)
-    timings = {"xla (untuned)": theirs} if not is_tuned else {}
-    if not is_tuned and theirs / _XLA_TUNING_GAIN < ours < theirs and _is_thin(pair):
-        ours, theirs = race(tune_xla=True)
-        is_tuned = True
-    timings |= {"cutensor": ours} | ({"xla": theirs} if is_tuned else {})
-    # XLA wins a near tie, because it may also fuse with the pair's neighbours.
-    is_heavier = not _is_lean(plan.workspace_bytes, xla.copied_bytes(pair), pair)
-    if ours * (_WORKSPACE_PRICE if is_heavier else 1.01) < theirs:
+    timings = {"cutensor": ours, "xla" if tune_xla else "xla (untuned)": theirs}
+    copies = xla.copied_bytes(pair)
+    if not _is_lean(plan.workspace_bytes, copies, pair):
+        wins = ours * _WORKSPACE_PRICE < theirs
+    elif not _is_lean(copies, plan.workspace_bytes, pair):
+        wins = ours < theirs * _NOISE  # Memory is never bought with real slowness.
+    else:
+        wins = ours * _NOISE < theirs  # XLA takes a tie, as it may also fuse.
+    if not wins:
+        return Decision(
+            xla.Plan(), "cuTENSOR measured too little faster, if at all", timings
+        )
+    if ours < theirs:
         return Decision(plan, "it measured faster than XLA", timings)
-    return Decision(xla.Plan(), "cuTENSOR measured no faster", timings)
+    return Decision(plan, "it measured as fast as XLA, in less memory", timings)
 
 
-def _is_thin(pair: Pair) -> bool:
-    """Whether a tuned kernel of XLA's own may beat cuBLAS's default one."""
-    shortest = min(map(pair.size, (pair.summed_modes, *pair.free_modes)))
-    return pair.width != _dtypes.FLOAT64 or shortest < 128
+def _xla_gains_by_tuning(pair: Pair) -> bool:
+    """XLA's tuning takes a second or two, but leaves a broad float64 product as it is."""
+    rows, columns, terms = map(pair.size, (*pair.free_modes, pair.summed_modes))
+    is_broad = min(rows, columns, terms) >= 128 and rows * columns >= 1 << 20
+    return not (is_broad and pair.product_dtype == _dtypes.FLOAT64)
