@@ -1,14 +1,17 @@
 """The tuning cache's files."""
 
 import concurrent.futures
-import json
 import shutil
+import types
 from pathlib import Path
 
-from jax_cutensor._routes import cutensor, xla
-from jax_cutensor._selection import store
+import pytest
+
+from jax_cutensor import _shim, explain
+from jax_cutensor._routes import xla
+from jax_cutensor._selection import store, tuning
 from jax_cutensor._selection.decision import Decision
-from tests.helpers import output_of
+from tests.helpers import abstract, output_of
 
 
 def test_the_default_folder(monkeypatch, tmp_path):
@@ -20,11 +23,25 @@ def test_the_default_folder(monkeypatch, tmp_path):
     assert store.folder() == tmp_path / "jax_cutensor"
 
 
-def test_format_1_still_opens(tuning_cache):
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "route"),
+    [
+        ("awstc,wxus->auxtc", [(3072, 5, 2, 2, 3072), (5, 5, 2, 2)], "cutensor"),
+        ("ijcd,acbd->ijab", [(30, 30, 120, 120), (120,) * 4], "xla"),
+    ],
+)
+def test_format_1_still_opens(tuning_cache, monkeypatch, subscripts, shapes, route):
     shutil.copytree(Path(__file__).parent / "stored" / "tuning", tuning_cache)
-    entries = [json.loads(path.read_text()) for path in tuning_cache.glob("v1/*.json")]
-    plans = {type(store.load(entry["key"]).plan) for entry in entries}
-    assert plans == {cutensor.Plan, xla.Plan}
+    client = types.SimpleNamespace(platform_version="cuda 13000")
+    gpu = types.SimpleNamespace(
+        device_kind="NVIDIA H200", platform="gpu", client=client
+    )
+    monkeypatch.setattr(_shim, "local_gpu", lambda: gpu)
+    monkeypatch.setattr(_shim, "_load", lambda: 20900)
+    monkeypatch.setattr(tuning, "_jaxlib_version", lambda: "0.11.2")
+    operands = [abstract(shape, "float64") for shape in shapes]
+    (step,) = explain(subscripts, *operands, precision="default").steps
+    assert (step.route, len(step.timings_ms) >= 10) == (route, True)
 
 
 def test_the_first_decision_stands():

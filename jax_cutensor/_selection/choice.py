@@ -83,7 +83,7 @@ def _among_all_routes(pair: Pair, options: Options, gpu: jax.Device | None) -> D
 
     if gpu is None or not _may_measure(options):
         return by_rule()
-    return tuning.decide(pair, gpu, options.workspace_limit, by_rule, without_xla=None)
+    return tuning.decide(pair, gpu, options, by_rule, without_xla=None)
 
 
 def _among_cutensor_plans(
@@ -96,9 +96,7 @@ def _among_cutensor_plans(
 
     if gpu is None or not _may_measure(options) or rules.is_small(pair):
         return by_rule()
-    return tuning.decide(
-        pair, gpu, options.workspace_limit, by_rule, without_xla=reason
-    )
+    return tuning.decide(pair, gpu, options, by_rule, without_xla=reason)
 
 
 def _may_measure(options: Options) -> bool:

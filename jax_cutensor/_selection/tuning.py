@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 
 from jax_cutensor import _dtypes, _shim
+from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
 from jax_cutensor._routes import RefusedError, cutensor, xla
 from jax_cutensor._selection import costs, measurement, store
@@ -32,7 +33,7 @@ _seconds_spent = 0.0
 def decide(
     pair: Pair,
     gpu: jax.Device,
-    workspace_limit: int | None,
+    options: Options,
     by_rule: Callable[[], Decision],
     *,
     without_xla: str | None,
@@ -45,8 +46,8 @@ def decide(
     key = {
         "pair": str(pair),
         "precision": str(pair.precision),
-        "without_xla": without_xla,
-        "workspace_limit": workspace_limit,
+        "route": options.route,
+        "workspace_limit": options.workspace_limit,
         "gpu": gpu.device_kind,
         "cuda": gpu.client.platform_version,
         "cutensor": _shim.load_cutensor(),
@@ -63,7 +64,7 @@ def decide(
             # We are in the middle of a lowering. A new thread has none of its state.
             with concurrent.futures.ThreadPoolExecutor(1, "jax_cutensor") as thread:
                 decision = thread.submit(
-                    _measure, pair, gpu, workspace_limit, without_xla
+                    _measure, pair, gpu, options.workspace_limit, without_xla
                 ).result()
         except (RefusedError, MemoryError) as error:
             ruled = by_rule()
@@ -220,7 +221,7 @@ def _against_xla(
 
 
 def _xla_gains_by_tuning(pair: Pair) -> bool:
-    """XLA's tuning takes a second or two, but leaves a broad float64 product as it is."""
+    """XLA's tuning takes a second or two, and does nothing for a broad float64 pair."""
     rows, columns, terms = map(pair.size, (*pair.free_modes, pair.summed_modes))
     is_broad = min(rows, columns, terms) >= 128 and rows * columns >= 1 << 20
     return not (is_broad and pair.product_dtype == _dtypes.FLOAT64)
