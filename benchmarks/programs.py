@@ -129,9 +129,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             row = _measure(name, arguments.size, Path(cache))
             rows.append(row)
             print(_line(row), flush=True)
+            if arguments.output:
+                arguments.output.write_text("".join(json.dumps(r) + "\n" for r in rows))
     print(rows[0]["device"])
-    if arguments.output:
-        arguments.output.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return int(not all(row["correct"] for row in rows))
 
 

@@ -60,11 +60,11 @@ def tuning_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def imitation():
+def imitation(monkeypatch):
     """Runs the test on the stand-in, even if there is a GPU."""
     if sys.platform != "linux":
         pytest.skip("the shim is only built on Linux")
-    with stand_in.activate() as library:
+    with stand_in.activate(monkeypatch) as library:
         yield library
 
 

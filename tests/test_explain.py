@@ -88,7 +88,19 @@ def test_without_a_gpu_it_says_what_one_would_do(monkeypatch):
 def test_sharded_operands():
     mesh = jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))
     x = jax.device_put(np.ones((4, 4)), jax.NamedSharding(mesh, jax.P("x")))
-    assert "sharded" in explain("ij,ik", x, x).steps[0].reason
+    reports = [explain("ij,ik", x, x)]
+    jax.make_jaxpr(lambda x: reports.append(explain("ij,ik", x, x)))(x)
+    with jax.set_mesh(mesh):
+        reports.append(explain(*APPLY))
+    assert ["sharded" in report.steps[0].reason for report in reports] == [True] * 3
+
+
+def test_xla_s_workspace_counts_the_cast_of_a_real_operand():
+    with options(route="xla"):
+        (step,) = explain(
+            "ij,jk", abstract((8, 9), "complex64"), abstract((9, 10))
+        ).steps
+    assert step.workspace_bytes == 9 * 10 * 8
 
 
 def test_arrays_scalars_and_tracers():
@@ -107,11 +119,7 @@ def test_the_table():
             dataclasses.replace(
                 report.steps[0],
                 reason="<script>",
-                timings_ms={
-                    "cutensor(a)": 2.0,
-                    "cutensor(b)": 1.25,
-                    "xla (untuned)": 3.0,
-                },
+                timings_ms={"cutensor(#1)": 1.0, "cutensor": 1.25, "xla": 3.0},
             ),
         ),
     )

@@ -11,7 +11,7 @@ import pytest
 
 from jax_cutensor import contract, explain, options
 from jax_cutensor._routes import cutensor
-from jax_cutensor._selection import measurement, rules, store, tuning
+from jax_cutensor._selection import measurement, rules, search, store, tuning
 from tests.helpers import abstract, assert_close, custom_calls, operands, reference
 
 SUBSCRIPTS = "asb,ts->atb"
@@ -115,30 +115,95 @@ def test_a_tie_goes_to_xla_unless_it_copies_much(
     race, monkeypatch, xla_ms, copies, route
 ):
     race(xla_ms)
-    monkeypatch.setattr(tuning.xla, "copied_bytes", lambda pair: copies)
+    monkeypatch.setattr(search.xla, "copied_bytes", lambda pair: copies)
     assert step().route == route
     assert bool(custom_calls(lower())) == (route == "cutensor")
 
 
-def test_a_broad_float64_product_races_untuned_xla(monkeypatch):
-    monkeypatch.setattr(tuning, "_xla_gains_by_tuning", lambda pair: False)
-    assert "xla (untuned)" in step().timings_ms
+@pytest.mark.parametrize(
+    ("dtype", "terms", "name"),
+    [("float64", 128, "xla (untuned)"), ("float64", 8, "xla"), ("float32", 128, "xla")],
+)
+def test_only_broad_float64_pairs_race_untuned_xla(
+    race, monkeypatch, dtype, terms, name
+):
+    monkeypatch.setattr(measurement.CutensorBench, "milliseconds", lambda *_: 1.0)
+    types = abstract((32, terms, 32), dtype), abstract((1024, terms), dtype)
+    assert name in explain(SUBSCRIPTS, *types).steps[0].timings_ms
+
+
+def test_cutensor_stays_when_xla_cannot_be_raced(monkeypatch):
+    def fail(*_, **__):
+        raise jax.errors.JaxRuntimeError("INTERNAL: no kernel")
+
+    monkeypatch.setattr(measurement, "race", fail)
+    assert (step().route, step().reason) == (
+        "cutensor",
+        "XLA's candidate failed: INTERNAL: no kernel",
+    )
+    monkeypatch.setattr(measurement, "free_bytes", lambda gpu: 6000)
+    (crowded,) = explain(SUBSCRIPTS, *map(abstract, SHAPES)).steps
+    assert (crowded.route, crowded.reason) == (
+        "cutensor",
+        "the GPU has no room for XLA's copies",
+    )
+
+
+def test_a_candidate_that_fails_to_run_is_skipped(imitation, race, monkeypatch):
+    time = measurement.CutensorBench.milliseconds
+
+    def fail_at_rank_2(bench, plan, to_beat):
+        imitation.FailOnce(b"cutensorContract" if plan.kernel_rank == 2 else b"")
+        return time(bench, plan, to_beat)
+
+    monkeypatch.setattr(measurement.CutensorBench, "milliseconds", fail_at_rank_2)
+    assert "kernel_rank = 0" in lower()
+
+
+@pytest.mark.parametrize("flag", ["jax_disable_jit", "jax_debug_nans"])
+def test_global_debugging_flags_do_not_reach_a_measurement(monkeypatch, flag):
+    # On a GPU, an empty array may hold anything.
+    monkeypatch.setattr(
+        jax.lax, "empty", lambda s, t: jax.numpy.full(s, jax.numpy.nan).astype(t)
+    )
+    measurement._allocator.cache_clear()
+    jax.config.update(flag, True)
+    try:
+        assert "xla" in step().timings_ms
+    finally:
+        jax.config.update(flag, False)
+        measurement._allocator.cache_clear()
+
+
+def test_one_process_of_many_does_not_fall_back_alone(monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(tuning._shim, "_load", lambda: "Run `pip install`")
+    with pytest.raises(RuntimeError, match="pip install"):
+        lower()
 
 
 def test_xla_is_not_compiled_when_it_has_no_chance(monkeypatch):
-    monkeypatch.setattr(tuning.costs, "xla_floor_ms", lambda pair: 1.5)
+    monkeypatch.setattr(search.costs, "xla_floor_ms", lambda pair: 1.5)
     assert step().route == "cutensor"
     assert not any(name.startswith("xla") for name in step().timings_ms)
 
 
-@pytest.mark.parametrize(("hungry_ms", "wins"), [(0.97, False), (0.94, True)])
-def test_more_workspace_must_earn_its_place(hungry_ms, wins):
+@pytest.mark.parametrize(
+    ("name", "hungry_ms", "wins"),
+    [
+        ("auto", 0.97, False),
+        ("auto", 0.94, True),
+        ("cutensor", 0.85, False),
+        ("cutensor", 0.75, True),
+    ],
+)
+def test_more_workspace_must_earn_its_place(name, hungry_ms, wins):
     tensor = cutensor.Tensor("i", (10**6,), jax.numpy.dtype("float64"))
     pair = cutensor.Pair(tensor, tensor, tensor, "default")
     lean, hungry = cutensor.Plan("64F"), cutensor.Plan("64F", workspace_bytes=2**30)
-    assert tuning._best({hungry: hungry_ms, lean: 1.0}, pair) == (
-        hungry if wins else lean
-    )
+    assert search._best(
+        {hungry: hungry_ms, lean: 1.0}, pair, search._WORKSPACE_PRICE[name]
+    ) == (hungry if wins else lean)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +220,7 @@ def test_only_permitted_arithmetic_is_tried(race, precision, computes):
 
 
 def test_the_time_budget(race, monkeypatch):
-    monkeypatch.setattr(tuning, "_BUDGET_SECONDS", 0)
+    monkeypatch.setattr(search, "_BUDGET_SECONDS", 0)
     assert sum("#" in name for name in step().timings_ms) == 1
 
 
@@ -198,7 +263,7 @@ def test_other_versions_of_cutensor_measure_again(imitation, race, monkeypatch):
 def test_the_rules_decide_when_measuring_fails_and_that_is_cached(
     imitation, monkeypatch, where
 ):
-    def exhaust(*_):
+    def exhaust():
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
     def refuse(*_):
@@ -208,7 +273,7 @@ def test_the_rules_decide_when_measuring_fails_and_that_is_cached(
         patch.setattr(
             *{
                 "memory": (measurement, "free_bytes", lambda gpu: 1000),
-                "allocator": (measurement, "_allocate", exhaust),
+                "allocator": (measurement, "_allocator", lambda *_: exhaust),
                 "cutensor": (cutensor, "default_plan", refuse),
             }[where]
         )

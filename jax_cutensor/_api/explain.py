@@ -60,7 +60,7 @@ def explain(
     )
     jax.eval_shape(trace, *map(_without_sharding, arrays))
 
-    target = _target(arrays)
+    target = _target(arrays, request.out_sharding)
     steps = tuple(
         _pair_step(item, target) if isinstance(item, Pair) else _single_step(*item)
         for item in work
@@ -78,9 +78,24 @@ def _without_sharding(operand: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
-def _target(operands: Sequence[Any]) -> Target:
+def _is_sharded(operands: Sequence[Any], out_sharding: NamedSharding | None) -> bool:
+    """All of a mesh's devices take part, even in a pair that is replicated."""
+    meshes = [
+        jax.sharding.get_abstract_mesh(),
+        *(jax.typeof(x).sharding.mesh for x in operands),
+    ]
+    if out_sharding is not None:
+        meshes.append(out_sharding.mesh.abstract_mesh)
+    return any(
+        size > 1 and axis not in mesh.manual_axes
+        for mesh in meshes
+        for axis, size in mesh.shape.items()
+    )
+
+
+def _target(operands: Sequence[Any], out_sharding: NamedSharding | None) -> Target:
+    is_sharded = _is_sharded(operands, out_sharding)
     operands = [x for x in operands if not isinstance(x, jax.core.Tracer)]
-    shardings = [s for x in operands if (s := getattr(x, "sharding", None)) is not None]
     gpu = _shim.local_gpu()
     # As for `jit`: committed operands say where it runs, and else the default device.
     committed = [x for x in operands if getattr(x, "committed", False)]
@@ -93,7 +108,7 @@ def _target(operands: Sequence[Any]) -> Target:
     )
     return Target(
         is_cuda=is_cuda,
-        is_sharded=any(sharding.num_devices > 1 for sharding in shardings),
+        is_sharded=is_sharded,
         gpu=planning_gpu() if is_cuda else None,
     )
 

@@ -89,8 +89,8 @@ def _size(count: int) -> str:
 
 
 def _best_times(timings_ms: dict[str, float]) -> str:
-    """Each route's best time. A candidate's name is its route's, then a bracket."""
-    best: dict[str, float] = {}
-    for name, ms in sorted(timings_ms.items(), key=lambda item: item[1]):
-        best.setdefault(name.partition("(")[0].strip(), ms)
-    return ", ".join(f"{route} {ms:.3g}" for route, ms in best.items()) or "-"
+    """The routes' race, if there was one, and else the best of the plans' own times."""
+    raced = {name: ms for name, ms in timings_ms.items() if "#" not in name}
+    if timings_ms and not raced:
+        raced = {"cutensor": min(timings_ms.values())}
+    return ", ".join(f"{route} {ms:.3g}" for route, ms in raced.items()) or "-"

@@ -7,7 +7,7 @@ import jax
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
-from jax_cutensor import _compat
+from jax_cutensor import _compat, _shim
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
 from jax_cutensor._primitive.definition import contract_p, to_pair
@@ -30,15 +30,18 @@ def lower(
 ) -> Any:
     pair = to_pair(*ctx.avals_in, **params)
     avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+    runs_here = is_cuda and not _compat.is_exporting(ctx)
     target = Target(
         is_cuda=is_cuda,
         is_sharded=not _compat.is_on_one_device(ctx)
         or any(any(aval.sharding.spec.partitions) for aval in avals),
-        gpu=planning_gpu() if is_cuda and not _compat.is_exporting(ctx) else None,
+        gpu=planning_gpu() if runs_here else None,
     )
     canonical = pair.canonical()
     try:
         plan = choose(canonical, options, target).plan
+        if plan.route == "cutensor" and runs_here and _shim.local_gpu() is not None:
+            _shim.load_cutensor()  # One process of many may not turn to XLA alone.
     except (ValueError, RuntimeError) as error:
         error.add_note(f"The contraction was {pair}.")
         raise

@@ -74,7 +74,7 @@ def _summed_as_in_the_larger(pair: Pair) -> Pair:
 
 
 def copied_bytes(pair: Pair) -> int:
-    """The least that XLA must transpose to make the pair a matrix product."""
+    """The least that XLA must transpose or make complex, to call a matrix product."""
     if not pair.is_matrix_product:
         return 0  # One fused loop can read its operands in any order.
     kinds = (pair.batch_modes, pair.summed_modes, *pair.free_modes)
@@ -91,9 +91,18 @@ def copied_bytes(pair: Pair) -> int:
             for kind in kinds
         )
 
+    is_mixed = pair.lhs.is_complex != pair.rhs.is_complex
+    is_cast = [
+        is_mixed and not pair.lhs.is_complex,
+        is_mixed and pair.lhs.is_complex,
+        False,
+    ]
+    sizes = [
+        t.bytes * (1 + cast) for t, cast in zip(pair.tensors, is_cast, strict=True)
+    ]
     return min(
-        sum(tensor.bytes for tensor in itertools.compress(pair.tensors, copied))
-        for copied in itertools.product([False, True], repeat=3)
+        sum(itertools.compress(sizes, copied))
+        for copied in itertools.product(*({cast, True} for cast in is_cast))
         if suffices(copied)
     )
 

@@ -74,12 +74,7 @@ def _among_all_routes(pair: Pair, options: Options, gpu: jax.Device | None) -> D
         reason = rules.favours_cutensor(pair)
         if reason is None:
             return Decision(xla.Plan(), "only a measurement could favour cuTENSOR")
-        try:
-            return Decision(
-                cutensor.default_plan(pair, gpu, options.workspace_limit), reason
-            )
-        except RefusedError as refusal:
-            return Decision(xla.Plan(), str(refusal))
+        return _default_plan(pair, options, gpu, reason)
 
     if gpu is None or not _may_measure(options):
         return by_rule()
@@ -89,14 +84,23 @@ def _among_all_routes(pair: Pair, options: Options, gpu: jax.Device | None) -> D
 def _among_cutensor_plans(
     pair: Pair, options: Options, gpu: jax.Device | None, reason: str
 ) -> Decision:
-    def by_rule() -> Decision:
-        return Decision(
-            cutensor.default_plan(pair, gpu, options.workspace_limit), reason
-        )
-
+    by_rule = functools.partial(_default_plan, pair, options, gpu, reason)
     if gpu is None or not _may_measure(options) or rules.is_small(pair):
         return by_rule()
     return tuning.decide(pair, gpu, options, by_rule, without_xla=reason)
+
+
+def _default_plan(
+    pair: Pair, options: Options, gpu: jax.Device | None, reason: str
+) -> Decision:
+    try:
+        return Decision(
+            cutensor.default_plan(pair, gpu, options.workspace_limit), reason
+        )
+    except RefusedError as refusal:
+        if options.route != "auto":
+            raise
+        return Decision(xla.Plan(), str(refusal))
 
 
 def _may_measure(options: Options) -> bool:

@@ -35,4 +35,6 @@ def floor_ms(pair: Pair) -> float:
 
 def xla_floor_ms(pair: Pair) -> float:
     """XLA is no faster: it reads and writes each copy, and then multiplies."""
-    return memory_ms(2 * xla.copied_bytes(pair)) + floor_ms(pair)
+    is_mixed = pair.lhs.is_complex != pair.rhs.is_complex  # A cast reads half as much.
+    moved = xla.copied_bytes(pair) * (3 if is_mixed else 4) // 2
+    return memory_ms(moved) + floor_ms(pair)

@@ -1,10 +1,11 @@
 """Times plans on a GPU, in memory from JAX's allocator."""
 
 import concurrent.futures
+import contextlib
 import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +22,19 @@ _MOST_RUNS = 16
 _ROUNDS = 3
 
 _UNTUNED: Any = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+
+@contextlib.contextmanager
+def own_configuration(gpu: jax.Device) -> Iterator[None]:
+    """Overrides the global settings that would spoil a measurement."""
+    with (
+        jax.default_device(gpu),
+        jax.enable_x64(True),  # Or a 64-bit plan would overrun its arrays.
+        jax.disable_jit(False),
+        jax.debug_nans(False),  # New arrays hold anything until they are filled.
+        jax.debug_infs(False),
+    ):
+        yield
 
 
 def free_bytes(gpu: jax.Device) -> float:
@@ -51,8 +65,13 @@ def _allocate(
 ) -> list[jax.Array]:
     """Arrays for `tensors`, of which the first `filled` hold random numbers."""
     allocate = _allocator(gpu, tuple((t.shape, t.dtype) for t in tensors))
-    # This queues behind the device's earlier work, so that the device is then idle.
-    arrays: list[jax.Array] = jax.block_until_ready(allocate())
+    try:
+        # This queues behind the device's earlier work, so the device is then idle.
+        arrays: list[jax.Array] = jax.block_until_ready(allocate())
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise MemoryError("the GPU's memory ran out") from None
     for array in arrays[:filled]:
         address, pattern = (
             array.unsafe_buffer_pointer(),

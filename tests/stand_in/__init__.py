@@ -71,12 +71,14 @@ def _build():
 
 
 @contextlib.contextmanager
-def activate():
+def activate(monkeypatch):
     """Makes the first CPU pass for a GPU. Yields the imitation, for its controls."""
     library, native, version = _build()
     cpu = jax.devices("cpu")[0]
-    pretend = {"native": native, "_load": lambda: version, "local_gpu": lambda: cpu}
-    with mock.patch.multiple(_shim, **pretend), jax.default_device(cpu):
+    monkeypatch.setattr(_shim, "native", native)
+    monkeypatch.setattr(_shim, "_load", lambda: version)
+    monkeypatch.setattr(_shim, "local_gpu", lambda: cpu)
+    with jax.default_device(cpu):
         _is_active.set_global(True)  # Global, so that it reaches a test's threads.
         try:
             yield library
