@@ -13,7 +13,6 @@ import subprocess
 import tempfile
 import types
 from pathlib import Path
-from unittest import mock
 
 import jax
 from jax.interpreters import mlir
