@@ -49,7 +49,7 @@ def _allocator(
 ) -> Any:
     allocate = jax.jit(
         lambda: [jax.lax.empty(shape, dtype) for shape, dtype in types],
-        out_shardings=jax.sharding.SingleDeviceSharding(gpu),
+        out_shardings=jax.sharding.make_single_device_sharding(gpu),
     )
     return allocate.lower().compile()
 
