@@ -95,6 +95,11 @@ class Pair:
         return 0 in self.extents.values()
 
     @property
+    def is_mixed(self) -> bool:
+        """Whether one operand is real and the other complex."""
+        return self.lhs.is_complex != self.rhs.is_complex
+
+    @property
     def rank(self) -> int:
         return max(len(tensor.modes) for tensor in self.tensors)
 

@@ -1,6 +1,7 @@
 """What is emitted for CUDA. None of this needs a GPU, or cuTENSOR."""
 
 import functools
+import string
 
 import jax
 import pytest
@@ -130,6 +131,26 @@ def test_xla_gets_merged_modes_at_high_rank():
     assert "tensor<32x2x64xf32>" in next(
         x for x in program.splitlines() if "dot_general" in x
     )
+
+
+@pytest.mark.parametrize(
+    ("rank", "dtype", "fences"),
+    [(24, "float32", 2), (24, "complex64", 0), (12, "float32", 0)],
+)
+def test_merged_modes_are_fenced_where_xla_may_not_compile(rank, dtype, fences):
+    wires = string.ascii_lowercase[:rank]
+    gate = functools.partial(contract, f"{wires},Xf->{wires.replace('f', 'X')}")
+    with options(route="xla"):
+        program = cuda_program(gate, abstract((2,) * rank, dtype), abstract((2, 2)))
+    assert program.count("optimization_barrier") == fences
+
+
+def test_modes_that_hardly_merge_reach_xla_as_written():
+    product = functools.partial(contract, "abcdefghi,Xe->Xhifdbgca")
+    with options(route="xla"):
+        assert "reshape" not in cuda_program(
+            product, abstract((2,) * 9), abstract((2, 2))
+        )
 
 
 def test_precision_is_read_when_tracing():

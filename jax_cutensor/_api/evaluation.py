@@ -21,7 +21,7 @@ Work = Pair | tuple[Tensor, Tensor]
 def evaluate(
     request: arguments.Request,
     *operands: jax.Array,
-    observe: Callable[[Work], None] = lambda work: None,
+    observe: Callable[[Work], None] | None = None,
 ) -> jax.Array:
     """Calls `observe` with each step, as it is traced."""
     schedule, network = request.schedule, request.schedule.network
@@ -36,7 +36,8 @@ def evaluate(
         if modes != kept or sharding is not None:
             before = Tensor(modes, tensor.shape, tensor.dtype)
             tensor = _reduce(tensor, f"{modes}->{kept}", dtype, sharding)
-            observe((before, Tensor(kept, tensor.shape, tensor.dtype)))
+            if observe:
+                observe((before, Tensor(kept, tensor.shape, tensor.dtype)))
         tensors.append(tensor)
 
     conjugate = [*request.conjugate, *(False for _ in schedule.steps)]
@@ -48,7 +49,8 @@ def evaluate(
             "dtype": _partial_type(dtype, lhs.dtype, rhs.dtype),
             "precision": request.precision,
         }
-        observe(to_pair(lhs, rhs, **params))
+        if observe:
+            observe(to_pair(lhs, rhs, **params))
         with jax.named_scope(str(step.subscripts)):  # For the profiler.
             product = contract_pair(
                 lhs,

@@ -57,5 +57,11 @@ def lower(
 def _emit_canonical(
     plan: Plan, pair: Pair, canonical: Pair, lhs: jax.Array, rhs: jax.Array
 ) -> jax.Array:
-    lhs, rhs = lhs.reshape(canonical.lhs.shape), rhs.reshape(canonical.rhs.shape)
-    return plan.emit(canonical, lhs, rhs, name=str(pair)).reshape(pair.out.shape)
+    # XLA would fuse the reshapes into its transposes, and so get every mode back.
+    is_fenced = plan.route == "xla" and xla.may_not_compile(pair)
+    fence: Any = jax.lax.optimization_barrier if is_fenced else lambda x: x
+    lhs, rhs = fence(
+        (lhs.reshape(canonical.lhs.shape), rhs.reshape(canonical.rhs.shape))
+    )
+    result: jax.Array = fence(plan.emit(canonical, lhs, rhs, name=str(pair)))
+    return result.reshape(pair.out.shape)

@@ -100,10 +100,9 @@ class Plan:
         The shim reads it as real, which saves a cast and half of the arithmetic.
         """
         width = _dtypes.FLOAT32 if self.widen else pair.width
-        is_mixed = pair.lhs.is_complex != pair.rhs.is_complex
 
         def buffer(tensor: Tensor, dtype: _dtypes.DType) -> Tensor:
-            if is_mixed and _dtypes.is_complex(dtype):
+            if pair.is_mixed and _dtypes.is_complex(dtype):
                 modes = tensor.modes + pair.subscripts.unused_mode()
                 return Tensor(modes, tensor.shape, dtype)
             return dataclasses.replace(tensor, dtype=dtype)
@@ -150,9 +149,9 @@ def within(wanted: int, limit: int | None) -> int:
     return wanted if limit is None else max(0, min(wanted, limit - _ALIGNMENT_ROOM))
 
 
-def ample_workspace(pair: Pair) -> int:
+def ample_workspace(plan: Plan, pair: Pair) -> int:
     """Room to transpose all three tensors. Left unbounded, plans can ask far more."""
-    return sum(tensor.bytes for tensor in Plan("").buffers(pair)) + 2 * SMALL_WORKSPACE
+    return sum(tensor.bytes for tensor in plan.buffers(pair)) + 2 * SMALL_WORKSPACE
 
 
 def default_plan(pair: Pair, gpu: jax.Device | None, limit: int | None) -> Plan:

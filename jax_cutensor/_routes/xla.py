@@ -37,10 +37,11 @@ class Plan:
         """Whether XLA should see the pair as it was written, not in canonical form.
 
         It is then the very program of `jnp.einsum`, with no reshape to stop a fusion.
+        Only a pair of high rank that loses several modes by merging is worth one.
         """
         return (
             self.fuse
-            and written.rank <= _HIGHEST_WRITTEN_RANK
+            and written.rank <= max(_HIGHEST_WRITTEN_RANK, written.canonical().rank + 2)
             and not is_too_long_for_a_dot(written)
             and not may_not_compile(written)
         )
@@ -91,12 +92,8 @@ def copied_bytes(pair: Pair) -> int:
             for kind in kinds
         )
 
-    is_mixed = pair.lhs.is_complex != pair.rhs.is_complex
-    is_cast = [
-        is_mixed and not pair.lhs.is_complex,
-        is_mixed and pair.lhs.is_complex,
-        False,
-    ]
+    is_cast = [pair.is_mixed and not t.is_complex for t in (pair.lhs, pair.rhs)]
+    is_cast.append(False)
     sizes = [
         t.bytes * (1 + cast) for t, cast in zip(pair.tensors, is_cast, strict=True)
     ]

@@ -35,6 +35,6 @@ def floor_ms(pair: Pair) -> float:
 
 def xla_floor_ms(pair: Pair) -> float:
     """XLA is no faster: it reads and writes each copy, and then multiplies."""
-    is_mixed = pair.lhs.is_complex != pair.rhs.is_complex  # A cast reads half as much.
-    moved = xla.copied_bytes(pair) * (3 if is_mixed else 4) // 2
+    # A cast reads half as much as it writes.
+    moved = xla.copied_bytes(pair) * (3 if pair.is_mixed else 4) // 2
     return memory_ms(moved) + floor_ms(pair)

@@ -7,7 +7,7 @@ from jax_cutensor._selection import costs
 
 # A call to cuTENSOR costs up to 30 µs more than XLA's kernel, and stops fusion.
 _SMALL_MS = 0.02
-# The shortest contiguous run that the GPU reads or writes at full speed.
+# The shortest contiguous run that the GPU moves at full speed, if it is aligned.
 _LONG_RUN_BYTES = 32
 # A tensor whose share of the pair's bytes is below this stays in the GPU's caches.
 _MINOR_SHARE = 1 / 16
@@ -50,8 +50,7 @@ def rules_out_cutensor(pair: Pair) -> str | None:
         tensor.modes.startswith(batch) and len(tensor.modes) == len(batch) + 2
         for tensor in pair.tensors
     )
-    needs_cast = pair.lhs.is_complex != pair.rhs.is_complex
-    if is_in_order and not needs_cast and not _starves_cublas(pair):
+    if is_in_order and not pair.is_mixed and not _starves_cublas(pair):
         return "it is a plain matrix product"
     if any(tensor.modes[-1] in batch for tensor in _major_tensors(pair)):
         return "a batch mode is innermost"
@@ -91,7 +90,8 @@ def streams(pair: Pair) -> bool:
         return pair.size(tensor.modes.partition(kept[-1])[2])
 
     # The innermost of those modes must be one long run, both to read and to write.
-    is_long = pair.extents[kept[-1]] * large.dtype.itemsize >= _LONG_RUN_BYTES
+    run = pair.extents[kept[-1]] * large.dtype.itemsize
+    is_long = run % _LONG_RUN_BYTES == 0 or run >= 4 * _LONG_RUN_BYTES
     return is_long and stride(large) == stride(pair.out)
 
 

@@ -53,7 +53,7 @@ def _alternatives(
 ) -> Iterator[cutensor.Plan]:
     """The plans that most often beat the default one, the likeliest first."""
     small = cutensor.within(cutensor.SMALL_WORKSPACE, limit)
-    ample = cutensor.within(cutensor.ample_workspace(pair), limit)
+    ample = cutensor.within(cutensor.ample_workspace(default, pair), limit)
     variant = functools.partial(dataclasses.replace, default, workspace_limit=ample)
     yield variant(algorithm="patient")
     for rank in (1, 2, 3, 4, 5):
