@@ -21,13 +21,14 @@ foreach(header xla/ffi/api/ffi.h cutensor.h cuda_runtime.h crt/host_config.h)
 endforeach()
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  cuda/call.cc
   cuda/contraction.cc
   cuda/device.cc
   cuda/handler.cc
+  cuda/launch.cc
   cuda/libraries.cc
   cuda/module.cc
   cuda/plan.cc
-  cuda/plan_cache.cc
   cuda/stopwatch.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wconversion)
@@ -38,3 +39,6 @@ target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 # otherwise finds cuTENSOR. This is where its wheel lies beside ours.
 set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/../cutensor/lib")
 install(TARGETS _native LIBRARY DESTINATION jax_cutensor)
+
+# NVRTC compiles these on the user's machine.
+install(DIRECTORY cuda/kernels/ DESTINATION jax_cutensor/kernel_sources)

@@ -46,6 +46,14 @@ ActiveDevice::~ActiveDevice() {
   WarnOnFailure([&] { GetDriver().PopContext(&popped); });
 }
 
+int ActiveDevice::Attribute(CUdevice_attribute attribute) const {
+  CUdevice device;
+  int value;
+  GetDriver().GetDevice(&device, ordinal_);
+  GetDriver().GetDeviceAttribute(&value, attribute, device);
+  return value;
+}
+
 cutensorHandle_t ActiveDevice::handle() const {
   static auto* handles = new PerDevice<cutensorHandle_t>;
   return handles->Get(ordinal_, [] {

@@ -1,4 +1,4 @@
-// One cuTENSOR handle for each GPU.
+// A GPU: its context, its attributes and its one cuTENSOR handle.
 
 #pragma once
 
@@ -6,7 +6,7 @@
 
 namespace jax_cutensor {
 
-// Makes a GPU current on this thread, as cuTENSOR needs, until the end of the scope.
+// Makes a GPU current on this thread until the end of the scope.
 class ActiveDevice {
  public:
   explicit ActiveDevice(int ordinal);
@@ -15,6 +15,8 @@ class ActiveDevice {
   ActiveDevice& operator=(const ActiveDevice&) = delete;
 
   int ordinal() const { return ordinal_; }
+
+  int Attribute(CUdevice_attribute attribute) const;
 
   // Created at first use and never destroyed, so it outlives every plan.
   cutensorHandle_t handle() const;

@@ -1,21 +1,19 @@
-// The custom call's stages. docs/architecture.md lists its attributes.
+// The stages of the two custom calls.
 
 #pragma once
-
-#include <cstdint>
 
 #include "xla/ffi/api/c_api.h"
 
 namespace jax_cutensor {
 
-// Exported programs hold the attributes, so every earlier format must stay readable.
-inline constexpr int64_t kFormatVersion = 1;
+struct Stages {
+  XLA_FFI_Handler *instantiate, *initialize, *execute;
+};
 
-XLA_FFI_Error* Instantiate(XLA_FFI_CallFrame* frame);
-XLA_FFI_Error* Initialize(XLA_FFI_CallFrame* frame);
-XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame);
+Stages CutensorStages();
+Stages KernelStages();
 
-// The type of the state that `Instantiate` makes, to be registered before the stages.
+// The type of the state that `instantiate` makes, to be registered before the stages.
 XLA_FFI_TypeId* StateTypeId();
 XLA_FFI_TypeInfo* StateTypeInfo();
 

@@ -106,6 +106,12 @@ struct Driver {
   JAX_CUTENSOR_FUNCTION(DestroyEvent, cuEventDestroy_v2);
   JAX_CUTENSOR_FUNCTION(CopyToDevice, cuMemcpyHtoDAsync_v2);
   JAX_CUTENSOR_FUNCTION(CopyWithinDevice, cuMemcpyDtoDAsync_v2);
+  JAX_CUTENSOR_FUNCTION(LoadModule, cuModuleLoadData);
+  JAX_CUTENSOR_FUNCTION(UnloadModule, cuModuleUnload);
+  JAX_CUTENSOR_FUNCTION(GetFunction, cuModuleGetFunction);
+  JAX_CUTENSOR_FUNCTION(GetFunctionAttribute, cuFuncGetAttribute);
+  JAX_CUTENSOR_FUNCTION(SetFunctionAttribute, cuFuncSetAttribute);
+  JAX_CUTENSOR_FUNCTION(LaunchKernel, cuLaunchKernel);
 };
 
 #undef JAX_CUTENSOR_FUNCTION

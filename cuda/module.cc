@@ -9,12 +9,13 @@
 #include <tuple>
 #include <vector>
 
+#include "cache.h"
 #include "contraction.h"
 #include "device.h"
 #include "handler.h"
+#include "launch.h"
 #include "libraries.h"
 #include "plan.h"
-#include "plan_cache.h"
 #include "stopwatch.h"
 
 namespace jax_cutensor {
@@ -26,6 +27,7 @@ using TensorTuple =
     std::tuple<std::string, std::vector<int64_t>, std::vector<int32_t>, bool>;
 using ContractionTuple = std::tuple<TensorTuple, TensorTuple, TensorTuple, std::string>;
 using PreferenceTuple = std::tuple<std::string, int32_t, uint64_t>;
+using GridTuple = std::tuple<uint32_t, uint32_t, uint32_t, uint32_t>;
 using MemoryTuple = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uint64_t>;
 
 Contraction FromTuple(const ContractionTuple& contraction) {
@@ -62,27 +64,55 @@ uint64_t Require(int ordinal, const ContractionTuple& contraction,
       ->workspace_bytes();
 }
 
-double Time(int ordinal, const ContractionTuple& contraction,
-            const PreferenceTuple& preference, const MemoryTuple& memory, int runs) {
+double TimePlan(int ordinal, const ContractionTuple& contraction,
+                const PreferenceTuple& preference, const MemoryTuple& memory,
+                int runs) {
   ActiveDevice device(ordinal);
   auto plan = CachedPlan(device, FromTuple(contraction), FromTuple(preference));
   return Milliseconds(device, *plan, FromTuple(memory), runs);
 }
 
+std::string_view View(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+double TimeLaunch(int ordinal, const nb::bytes& image, const nb::bytes& geometry,
+                  const GridTuple& grid, bool swap_operands, const MemoryTuple& memory,
+                  int runs) {
+  auto image_view = View(image), geometry_view = View(geometry);
+  nb::gil_scoped_release release;
+  ActiveDevice device(ordinal);
+  auto [blocks, adding_blocks, threads, shared_bytes] = grid;
+  Launch launch(device, image_view, geometry_view,
+                {blocks, adding_blocks, threads, shared_bytes}, swap_operands);
+  return Milliseconds(device, launch, FromTuple(memory), runs);
+}
+
 void FillWith(int ordinal, CUdeviceptr data, uint64_t bytes, const nb::bytes& pattern) {
-  std::string_view view(pattern.c_str(), pattern.size());
+  auto view = View(pattern);
   nb::gil_scoped_release release;
   Fill(ActiveDevice(ordinal), data, bytes, view);
 }
 
-double Bandwidth(int ordinal) { return PeakBytesPerMillisecond(ActiveDevice(ordinal)); }
+nb::dict Properties(int ordinal) {
+  ActiveDevice device(ordinal);
+  nb::dict properties;
+  auto add = [&](const char* name, CUdevice_attribute attribute) {
+    properties[name] = device.Attribute(attribute);
+  };
+  add("major", CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  add("minor", CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  add("processors", CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  add("shared_bytes", CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
+  add("memory_kilohertz", CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
+  add("memory_bus_bits", CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
+  return properties;
+}
 
-nb::dict Stages() {
-  nb::dict stages;
-  stages["instantiate"] = nb::capsule(reinterpret_cast<void*>(Instantiate));
-  stages["initialize"] = nb::capsule(reinterpret_cast<void*>(Initialize));
-  stages["execute"] = nb::capsule(reinterpret_cast<void*>(Execute));
-  return stages;
+nb::dict Capsules(Stages stages) {
+  nb::dict capsules;
+  capsules["instantiate"] = nb::capsule(reinterpret_cast<void*>(stages.instantiate));
+  capsules["initialize"] = nb::capsule(reinterpret_cast<void*>(stages.initialize));
+  capsules["execute"] = nb::capsule(reinterpret_cast<void*>(stages.execute));
+  return capsules;
 }
 
 nb::dict StateType() {
@@ -97,16 +127,18 @@ nb::dict StateType() {
 NB_MODULE(_native, m) {
   nb::exception<Refused>(m, "Refused", PyExc_RuntimeError);
   m.attr("FFI_API_VERSION") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
-  m.attr("PLAN_CACHE_CAPACITY") = kPlanCacheCapacity;
-  m.def("stages", Stages);
+  m.attr("CACHE_CAPACITY") = kCacheCapacity;
+  m.def("cutensor_stages", [] { return Capsules(CutensorStages()); });
+  m.def("kernel_stages", [] { return Capsules(KernelStages()); });
   m.def("state_type", StateType);
 
   using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
   m.def("load", Load, ReleaseGil());
   m.def("suggested_workspace", Suggest, ReleaseGil());
   m.def("required_workspace", Require, ReleaseGil());
-  m.def("milliseconds", Time, ReleaseGil());
-  m.def("peak_bytes_per_ms", Bandwidth, ReleaseGil());
+  m.def("time_plan", TimePlan, ReleaseGil());
+  m.def("time_launch", TimeLaunch);
+  m.def("properties", Properties);
   m.def("fill", FillWith);
 }
 

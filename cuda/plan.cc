@@ -2,7 +2,10 @@
 
 #include <complex>
 #include <stdexcept>
+#include <tuple>
 #include <vector>
+
+#include "cache.h"
 
 namespace jax_cutensor {
 namespace {
@@ -129,12 +132,7 @@ uint64_t Plan::workspace_bytes() const {
 
 void Plan::Run(const ActiveDevice& device, const Memory& memory,
                cudaStream_t stream) const {
-  for (const void* data :
-       {memory.lhs, memory.rhs, static_cast<const void*>(memory.out)}) {
-    if (reinterpret_cast<uintptr_t>(data) % kTensorAlignment != 0) {
-      throw std::invalid_argument("a buffer is not aligned to 16 bytes");
-    }
-  }
+  RequireAligned(memory.lhs), RequireAligned(memory.rhs), RequireAligned(memory.out);
   void* workspace = nullptr;
   if (required_workspace_ > 0) {
     workspace = memory.workspace;
@@ -146,6 +144,14 @@ void Plan::Run(const ActiveDevice& device, const Memory& memory,
   GetCutensor().Contract(device.handle(), plan_.get(), One(scalar_type_), memory.lhs,
                          memory.rhs, &kZero, memory.out, memory.out, workspace,
                          required_workspace_, stream);
+}
+
+std::shared_ptr<const Plan> CachedPlan(const ActiveDevice& device,
+                                       const Contraction& contraction,
+                                       const Preference& preference) {
+  static auto* cache = new Cache<std::tuple<int, Contraction, Preference>, Plan>;
+  return cache->Get({device.ordinal(), contraction, preference}, device, contraction,
+                    preference);
 }
 
 }  // namespace jax_cutensor

@@ -9,10 +9,10 @@
 #include "contraction.h"
 #include "device.h"
 #include "libraries.h"
+#include "work.h"
 
 namespace jax_cutensor {
 
-inline constexpr uint32_t kTensorAlignment = 16;      // All that XLA promises.
 inline constexpr uint32_t kWorkspaceAlignment = 256;  // What cuTENSOR demands.
 
 struct Destroy {
@@ -25,23 +25,13 @@ struct Destroy {
 template <typename Pointer>
 using Owned = std::unique_ptr<std::remove_pointer_t<Pointer>, Destroy>;
 
-// Device memory for one run of a plan.
-struct Memory {
-  const void* lhs;
-  const void* rhs;
-  void* out;
-  void* workspace;  // Need not be aligned.
-  uint64_t workspace_bytes;
-};
-
 // The workspace that a plan can count on in a buffer of this size, wherever it starts.
 uint64_t UsableWorkspace(uint64_t buffer_bytes);
 
 // The workspace limit that cuTENSOR suggests for its default algorithm.
 uint64_t SuggestedWorkspace(const ActiveDevice& device, const Contraction& contraction);
 
-// Immutable, so any number of threads and streams may run it at once.
-class Plan {
+class Plan : public Work {
  public:
   Plan(const ActiveDevice& device, const Contraction& contraction,
        const Preference& preference);
@@ -49,13 +39,17 @@ class Plan {
   // The size of buffer that `Run` needs, with room to align it.
   uint64_t workspace_bytes() const;
 
-  // Enqueues the contraction. Neither allocates device memory nor synchronises.
-  void Run(const ActiveDevice& device, const Memory& memory, cudaStream_t stream) const;
+  void Run(const ActiveDevice& device, const Memory& memory,
+           cudaStream_t stream) const override;
 
  private:
   Owned<cutensorPlan_t> plan_;
   cudaDataType_t scalar_type_;
   uint64_t required_workspace_;
 };
+
+std::shared_ptr<const Plan> CachedPlan(const ActiveDevice& device,
+                                       const Contraction& contraction,
+                                       const Preference& preference);
 
 }  // namespace jax_cutensor

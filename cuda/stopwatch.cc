@@ -1,6 +1,7 @@
 #include "stopwatch.h"
 
 #include <algorithm>
+#include <memory>
 
 namespace jax_cutensor {
 namespace {
@@ -43,28 +44,18 @@ void Fill(const ActiveDevice&, CUdeviceptr data, uint64_t bytes,
   GetDriver().SynchronizeStream(stream.get());
 }
 
-double Milliseconds(const ActiveDevice& device, const Plan& plan, const Memory& memory,
+double Milliseconds(const ActiveDevice& device, const Work& work, const Memory& memory,
                     int runs) {
   const Driver& driver = GetDriver();
   auto start = NewEvent(), stop = NewEvent();
   auto stream = NewStream();
   driver.RecordEvent(start.get(), stream.get());
-  for (int run = 0; run < runs; ++run) plan.Run(device, memory, stream.get());
+  for (int run = 0; run < runs; ++run) work.Run(device, memory, stream.get());
   driver.RecordEvent(stop.get(), stream.get());
   driver.SynchronizeStream(stream.get());
   float elapsed;
   driver.ElapsedTime(&elapsed, start.get(), stop.get());
   return static_cast<double>(elapsed) / runs;
-}
-
-double PeakBytesPerMillisecond(const ActiveDevice& device) {
-  CUdevice id;
-  int kilohertz, bits;
-  GetDriver().GetDevice(&id, device.ordinal());
-  GetDriver().GetDeviceAttribute(&kilohertz, CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, id);
-  GetDriver().GetDeviceAttribute(&bits, CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
-                                 id);
-  return 2.0 * kilohertz * bits / 8;  // Two transfers in each cycle.
 }
 
 }  // namespace jax_cutensor

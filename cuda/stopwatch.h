@@ -1,4 +1,4 @@
-// Times plans for the autotuner, on a stream of its own. The handlers use none of it.
+// Times work for the autotuner, on a stream of its own. The handlers use none of it.
 
 #pragma once
 
@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "device.h"
-#include "plan.h"
+#include "work.h"
 
 namespace jax_cutensor {
 
@@ -15,10 +15,7 @@ void Fill(const ActiveDevice& device, CUdeviceptr data, uint64_t bytes,
           std::string_view pattern);
 
 // The mean time of `runs` runs, back to back, between two device events.
-double Milliseconds(const ActiveDevice& device, const Plan& plan, const Memory& memory,
+double Milliseconds(const ActiveDevice& device, const Work& work, const Memory& memory,
                     int runs);
-
-// The bandwidth that the device's memory clock and bus width allow.
-double PeakBytesPerMillisecond(const ActiveDevice& device);
 
 }  // namespace jax_cutensor

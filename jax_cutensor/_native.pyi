@@ -7,17 +7,22 @@ _Tensor: TypeAlias = tuple[str, Sequence[int], Sequence[int], bool]
 _Contraction: TypeAlias = tuple[_Tensor, _Tensor, _Tensor, str]
 # algorithm, kernel rank, workspace limit
 _Preference: TypeAlias = tuple[str, int, int]
+# blocks, blocks that add partial sums, threads, bytes of shared memory
+_Grid: TypeAlias = tuple[int, int, int, int]
 # the addresses of lhs, rhs, result and workspace, and the workspace's size
 _Memory: TypeAlias = tuple[int, int, int, int, int]
 
 FFI_API_VERSION: tuple[int, int]
-PLAN_CACHE_CAPACITY: int
+CACHE_CAPACITY: int
 
 class Refused(RuntimeError):
     """cuTENSOR has no kernel for what it was asked."""
 
-def stages() -> dict[str, Any]:
-    """The custom call's handlers, for `jax.ffi.register_ffi_target`."""
+def cutensor_stages() -> dict[str, Any]:
+    """A custom call's handlers, for `jax.ffi.register_ffi_target`."""
+
+def kernel_stages() -> dict[str, Any]:
+    """The other custom call's."""
 
 def state_type() -> dict[str, Any]:
     """The handlers' state, for `jax.ffi.register_ffi_type`."""
@@ -33,7 +38,7 @@ def required_workspace(
 ) -> int:
     """Makes and caches a plan, and returns the size of buffer that it needs."""
 
-def milliseconds(
+def time_plan(
     device: int,
     contraction: _Contraction,
     preference: _Preference,
@@ -41,10 +46,22 @@ def milliseconds(
     runs: int,
     /,
 ) -> float:
-    """The mean time of that many runs of a plan, between two device events."""
+    """The mean milliseconds of that many runs of a plan, between two device events."""
+
+def time_launch(
+    device: int,
+    image: bytes,
+    geometry: bytes,
+    grid: _Grid,
+    swap_operands: bool,
+    memory: _Memory,
+    runs: int,
+    /,
+) -> float:
+    """The same for a launch of our own kernels."""
 
 def fill(device: int, address: int, size: int, pattern: bytes, /) -> None:
     """Fills device memory with repeats of `pattern`."""
 
-def peak_bytes_per_ms(device: int, /) -> float:
-    """The bandwidth that the device's memory clock and bus width allow."""
+def properties(device: int, /) -> dict[str, int]:
+    """The fields of `_shim.Properties`."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-ROUTES = ("auto", "cutensor", "xla")
+ROUTES = ("auto", "cutensor", "kernel", "xla")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,11 +82,13 @@ def options(
 
     Args:
       route: `"auto"` chooses for each pair of tensors. `"xla"` works everywhere.
-        `"cutensor"` never falls back: where it cannot run, it raises with the reason.
+        `"cutensor"` and `"kernel"` never fall back: where they cannot run, they raise
+        with the reason.
       autotune: whether large pairs are timed while they are compiled, to find their
         fastest plan. Otherwise rules decide, the same way in every run.
-      workspace_limit: the most bytes that cuTENSOR may use beside one pair's operands
-        and result. `"auto"` also avoids XLA where its copies would exceed this.
+      workspace_limit: the most bytes that cuTENSOR or a kernel may use beside one
+        pair's operands and result. `"auto"` also avoids XLA where its copies would
+        exceed this.
     """
     given: dict[str, Any] = {
         "route": route,

@@ -6,11 +6,14 @@ import importlib.metadata
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
 CALL_TARGET = "jax_cutensor_contract"
+KERNEL_CALL_TARGET = "jax_cutensor_kernel"
+
+FORMAT_VERSION = 1  # Of the calls' attributes, which exported programs hold.
 
 
 class MissingCutensorError(RuntimeError):
@@ -42,7 +45,7 @@ def _runtime_ffi_version() -> tuple[int, ...]:
 
 
 def register(module: Any, platform: str) -> None:
-    """Makes `CALL_TARGET` run the handlers of `module` on `platform`."""
+    """Makes the custom calls run the handlers of `module` on `platform`."""
     # XLA's own check comes late, says little, and can stop the backend from starting.
     built, runtime = module.FFI_API_VERSION, _runtime_ffi_version()
     if built > runtime:
@@ -52,7 +55,8 @@ def register(module: Any, platform: str) -> None:
             "or reinstall jax_cutensor without --no-build-isolation."
         )
     jax.ffi.register_ffi_type(f"{CALL_TARGET}_state", module.state_type(), platform)
-    jax.ffi.register_ffi_target(CALL_TARGET, module.stages(), platform)
+    jax.ffi.register_ffi_target(CALL_TARGET, module.cutensor_stages(), platform)
+    jax.ffi.register_ffi_target(KERNEL_CALL_TARGET, module.kernel_stages(), platform)
 
 
 def local_gpu() -> jax.Device | None:
@@ -65,10 +69,25 @@ def local_gpu() -> jax.Device | None:
     return default if default in gpus else gpus[0]
 
 
-def _install_command() -> str:
+class Properties(NamedTuple):
+    """A GPU's compute capability, its processors, and its memories."""
+
+    major: int
+    minor: int
+    processors: int
+    shared_bytes: int
+    memory_kilohertz: int
+    memory_bus_bits: int
+
+
+def properties(gpu: jax.Device) -> Properties:
+    return Properties(**native.properties(gpu.local_hardware_id))
+
+
+def cuda_version() -> int:
+    """The major version whose wheels suit this installation of JAX."""
     gpu = local_gpu()
-    is_cuda12 = gpu is not None and "cuda 12" in gpu.client.platform_version
-    return f"pip install 'cutensor-cu{12 if is_cuda12 else 13}>=2.9,<3'"
+    return 12 if gpu is not None and "cuda 12" in gpu.client.platform_version else 13
 
 
 @functools.cache
@@ -80,7 +99,8 @@ def _load() -> int | str:
         path = cuda.pathfinder.load_nvidia_dynamic_lib("cutensor").abs_path
     except (RuntimeError, OSError) as error:
         cause = str(error).splitlines()[0]
-        return f"cuTENSOR could not be loaded ({cause}). Run `{_install_command()}`"
+        command = f"pip install 'cutensor-cu{cuda_version()}>=2.9,<3'"
+        return f"cuTENSOR could not be loaded ({cause}). Run `{command}`"
     try:
         return native.load(path or "libcutensor.so.2", "libcuda.so.1")
     except RuntimeError as error:

@@ -34,6 +34,12 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail the tests that need a GPU, if there is none",
     )
+    parser.addoption(
+        "--kernel-seeds",
+        type=int,
+        default=60,
+        help="how many random pairs to run through the kernels",
+    )
 
 
 def pytest_report_header():
@@ -74,6 +80,15 @@ def cutensor(request):
     if not _shim.local_gpu():
         request.getfixturevalue("imitation")
     with jax_cutensor.options(route="cutensor"):
+        yield
+
+
+@pytest.fixture
+def kernels(request):
+    """Forces the kernels: on the GPU if there is one, and else built for the host."""
+    if not _shim.local_gpu():
+        request.getfixturevalue("imitation")
+    with jax_cutensor.options(route="kernel"):
         yield
 
 

@@ -105,7 +105,7 @@ def test_memory_levels_off_over_many_shapes():
                 )
             np.testing.assert_array_equal(result, 2)
         # Enough plans to turn over the whole cache.
-        for extent in range(_shim.native.PLAN_CACHE_CAPACITY):
+        for extent in range(_shim.native.CACHE_CAPACITY):
             vector = ("float64", [2 + extent + 2000 * extents[0]], [0], False)
             dot = (vector, vector, ("float64", [], [], False), "64F")
             _shim.native.required_workspace(0, dot, ("default", 0, 0))

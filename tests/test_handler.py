@@ -81,7 +81,7 @@ def test_the_workspace_is_what_the_plan_requires():
 
 
 def test_ten_thousand_plans_do_not_accumulate(imitation):
-    capacity = _shim.native.PLAN_CACHE_CAPACITY
+    capacity = _shim.native.CACHE_CAPACITY
     make_plans(range(10_000, 10_000 + capacity))
     full = imitation.LivePlans()
     make_plans(range(20_000, 30_000))
@@ -100,7 +100,7 @@ def test_an_executable_keeps_its_evicted_plan_until_it_dies(imitation):
     a, b = fresh_operands()
     product = jax.jit(functools.partial(contract, "ij,jk"))
     product(a, b).block_until_ready()
-    capacity = _shim.native.PLAN_CACHE_CAPACITY
+    capacity = _shim.native.CACHE_CAPACITY
     make_plans(range(40_000, 40_000 + capacity))
     plans = imitation.PlansMade()
     assert_close(product(a, b), a @ b)

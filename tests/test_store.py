@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jax_cutensor import _shim, explain
+from jax_cutensor import _disk, _shim, explain
 from jax_cutensor._routes import xla
 from jax_cutensor._selection import store, tuning
 from jax_cutensor._selection.decision import Decision
@@ -18,9 +18,9 @@ def test_the_default_folder(monkeypatch, tmp_path):
     monkeypatch.delenv("JAX_CUTENSOR_CACHE_DIR")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert store.folder() == tmp_path / ".cache" / "jax_cutensor"
+    assert _disk.folder() == tmp_path / ".cache" / "jax_cutensor"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert store.folder() == tmp_path / "jax_cutensor"
+    assert _disk.folder() == tmp_path / "jax_cutensor"
 
 
 @pytest.mark.parametrize(

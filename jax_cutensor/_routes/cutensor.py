@@ -13,8 +13,6 @@ from jax_cutensor import _dtypes, _shim
 from jax_cutensor._pair import LONGEST_MODE, Pair, Tensor
 from jax_cutensor._routes import RefusedError, xla
 
-FORMAT_VERSION = 1  # Of the custom call's attributes, which exported programs hold.
-
 SMALL_WORKSPACE = 32 << 20  # Enough for any plan that transposes no large tensor.
 
 _ALIGNMENT_ROOM = 256  # What the shim adds to a plan's workspace.
@@ -79,7 +77,7 @@ class Plan:
         product, _ = jax.ffi.ffi_call(_shim.CALL_TARGET, results)(
             lhs,
             rhs,
-            version=np.int64(FORMAT_VERSION),
+            version=np.int64(_shim.FORMAT_VERSION),
             name=name,
             lhs_modes=_labels(call_lhs),
             rhs_modes=_labels(call_rhs),

@@ -11,7 +11,7 @@ import jax
 from jax_cutensor import _shim
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
-from jax_cutensor._routes import RefusedError, cutensor, xla
+from jax_cutensor._routes import RefusedError, cutensor, kernel, xla
 from jax_cutensor._selection import rules, tuning
 from jax_cutensor._selection.decision import Decision
 
@@ -48,6 +48,11 @@ def choose(pair: Pair, options: Options, target: Target) -> Decision:
             raise RefusedError("it is sharded, outside a shard_map over all mesh axes")
         if options.route == "cutensor":
             return _among_cutensor_plans(pair, options, target.gpu, "route='cutensor'")
+        if options.route == "kernel":
+            return Decision(
+                kernel.candidates(pair, target.gpu, options.workspace_limit)[0].plan,
+                "route='kernel'",
+            )
         return _among_all_routes(pair, options, target.gpu)
     except RefusedError as refusal:
         if options.route == "auto":

@@ -106,7 +106,7 @@ class CutensorBench:
     def milliseconds(self, plan: cutensor.Plan, to_beat: float) -> float:
         """The plan's time, with less care if it is far from `to_beat`."""
         run = functools.partial(
-            _shim.native.milliseconds,
+            _shim.native.time_plan,
             self._ordinal,
             plan.contraction(self._pair),
             plan.preference,

@@ -44,7 +44,10 @@ def measure(
 
 def _speed(gpu: jax.Device) -> float:
     """How much faster than the costs' nominal one this GPU may be. Bounds stay low."""
-    peak = _shim.native.peak_bytes_per_ms(gpu.local_hardware_id)
+    properties = _shim.properties(gpu)
+    peak = (
+        2 * properties.memory_kilohertz * properties.memory_bus_bits / 8
+    )  # Two a cycle.
     return max(1.0, peak / costs.NOMINAL_BYTES_PER_MS)
 
 

@@ -4,18 +4,21 @@ import dataclasses
 import hashlib
 import json
 import logging
-import os
-import uuid
 from pathlib import Path
 from typing import Any
 
-from jax_cutensor._routes import cutensor, xla
+from jax_cutensor import _disk
+from jax_cutensor._routes import cutensor, kernel, xla
 from jax_cutensor._selection.decision import Decision
 
 # Users keep these files, so later releases must go on reading every earlier format.
 FORMAT_VERSION = 1
 
-_PLANS: dict[str, Any] = {"cutensor": cutensor.Plan, "xla": xla.Plan}
+_PLANS: dict[str, Any] = {
+    "cutensor": cutensor.Plan,
+    "kernel": kernel.Plan.from_fields,
+    "xla": xla.Plan,
+}
 _logger = logging.getLogger("jax_cutensor")
 
 Key = dict[str, Any]
@@ -24,19 +27,12 @@ Key = dict[str, Any]
 _remembered: dict[Path, Decision] = {}
 
 
-def folder() -> Path:
-    if chosen := os.environ.get("JAX_CUTENSOR_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(caches, "jax_cutensor")
-
-
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def _path(key: Key) -> Path:
-    return folder() / f"v{FORMAT_VERSION}" / f"{_digest(key)}.json"
+    return _disk.folder() / f"v{FORMAT_VERSION}" / f"{_digest(key)}.json"
 
 
 def load(key: Key) -> Decision | None:
@@ -51,10 +47,7 @@ def save(key: Key, decision: Decision) -> Decision:
     path = _path(key)
     if load(key) is None:
         _remembered[path] = decision
-        try:
-            _write(path, key, decision)
-        except OSError as error:
-            _logger.info("Could not write to the tuning cache: %s", error)
+        _write(path, key, decision)
     return _remembered[path]
 
 
@@ -84,11 +77,5 @@ def _write(path: Path, key: Key, decision: Decision) -> None:
         "route": decision.plan.route,
         **dataclasses.asdict(decision),
     }
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # Renaming is atomic, so that no reader sees half a file, even if we are killed.
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.write_text(json.dumps({**entry, "checksum": _digest(entry)}, indent=1))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    text = json.dumps({**entry, "checksum": _digest(entry)}, indent=1)
+    _disk.write(path, text.encode())

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import jax
 
-from jax_cutensor import _shim
+from jax_cutensor import _disk, _shim
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
 from jax_cutensor._routes import RefusedError
@@ -80,6 +80,6 @@ def _report(decision: Decision, seconds: float) -> None:
         _logger.warning(
             "jax_cutensor is tuning large contractions, and keeps the results in %s "
             "for later runs. JAX_CUTENSOR_AUTOTUNE=0 turns this off.",
-            store.folder(),
+            _disk.folder(),
         )
     _seconds_spent += seconds

@@ -1,8 +1,10 @@
 """Runs the CUDA lowering and the shim's handlers on a CPU, over an imitation cuTENSOR.
 
+The kernels are built from their own source, over an imitation of the hardware.
 This tests our code. It is no evidence of what a GPU does.
 """
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -12,15 +14,18 @@ import shutil
 import subprocess
 import tempfile
 import types
+import uuid
 from pathlib import Path
 
 import jax
 from jax.interpreters import mlir
 
 from jax_cutensor import _shim
+from jax_cutensor._kernels import compiler
 from jax_cutensor._primitive import lowering
 from jax_cutensor._primitive.definition import contract_p
 
+_CXX = os.environ.get("CXX", "c++")
 _is_active = jax.make_user_context(False)
 
 
@@ -42,8 +47,7 @@ def _build():
         flags.append("-Wl,-Bsymbolic")  # The real cuTENSOR's symbols may be loaded too.
         sources = Path(__file__).parent.glob("*.cc")
         headers = ["-isystem", jax.ffi.include_dir()]
-        compiler = os.environ.get("CXX", "c++")
-        subprocess.run([compiler, *flags, *headers, *sources, "-o", path], check=True)
+        subprocess.run([_CXX, *flags, *headers, *sources, "-o", path], check=True)
         library = ctypes.CDLL(path)
 
         # A copy has its own globals, so the real cuTENSOR can be in use beside it.
@@ -53,20 +57,46 @@ def _build():
         spec.loader.exec_module(native)
         version = native.load(path, path)
 
-    stages = native.stages()
-    library.SetStages(_address(stages["initialize"]), _address(stages["execute"]))
+    def on_host(index, stages, execute):
+        handlers = (_address(stages[name]) for name in ("initialize", "execute"))
+        library.SetStages(index, *handlers)
+        execute = jax.ffi.pycapsule(execute)
+        return lambda: {"instantiate": stages["instantiate"], "execute": execute}
+
+    library.SetLaunchMilliseconds.argtypes = [ctypes.c_float]
     on_cpu = types.SimpleNamespace(
         FFI_API_VERSION=native.FFI_API_VERSION,
         state_type=native.state_type,
-        stages=lambda: {
-            "instantiate": stages["instantiate"],
-            "execute": jax.ffi.pycapsule(library.Execute),
-        },
+        cutensor_stages=on_host(0, native.cutensor_stages(), library.ExecuteCutensor),
+        kernel_stages=on_host(1, native.kernel_stages(), library.ExecuteKernel),
     )
     jax.devices("cpu")  # Left until it starts, it would take handlers before types.
     _shim.register(on_cpu, "cpu")
     mlir.register_lowering(contract_p, _lower, "cpu")
     return library, native, version
+
+
+@functools.cache
+def _kernel_folder():
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    for name, text in compiler.sources().items():
+        (folder / name).write_bytes(text)
+    shutil.copytree(Path(__file__).with_name("kernels"), folder, dirs_exist_ok=True)
+    return folder
+
+
+@functools.cache
+def host_image(variant, architecture):
+    """Builds the kernels for the host. The imitation driver loads them by path."""
+    folder = _kernel_folder()
+    path = folder / f"{uuid.uuid4().hex}.so"
+    flags = ["-std=c++20", "-shared", "-fPIC", "-fvisibility-inlines-hidden"]
+    flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+    flags += ["-fno-gnu-unique", "-Wl,-Bsymbolic"]  # Variants share their names.
+    flags += [f"-D{name}={value}" for name, value in variant.macros().items()]
+    subprocess.run([_CXX, *flags, folder / "launch.cc", "-o", path], check=True)
+    return os.fsencode(path)
 
 
 @contextlib.contextmanager
@@ -77,6 +107,7 @@ def activate(monkeypatch):
     monkeypatch.setattr(_shim, "native", native)
     monkeypatch.setattr(_shim, "_load", lambda: version)
     monkeypatch.setattr(_shim, "local_gpu", lambda: cpu)
+    monkeypatch.setattr(compiler, "image", host_image)
     with jax.default_device(cpu):
         _is_active.set_global(True)  # Global, so that it reaches a test's threads.
         try:
@@ -87,3 +118,4 @@ def activate(monkeypatch):
             library.InitializeFirst(False)
             library.RefuseMixedWidths(False)
             library.SetFastestKernelRank(0)
+            library.SetLaunchMilliseconds(1)

@@ -1,6 +1,8 @@
 // A slow imitation of cuTENSOR and the CUDA driver on the host, about as strict as
 // they are. It declares the C interface for itself, so tests need no NVIDIA headers.
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -22,6 +24,7 @@ constexpr uint64_t kSuggestedWorkspace = 4096, kWantedWorkspace = 1000;
 using Value = std::complex<double>;
 
 std::atomic<int64_t> live_objects, live_plans, plans_made, contractions_run;
+std::atomic<int64_t> modules_loaded, kernels_run;
 std::atomic<bool> refuse_mixed_widths;
 std::mutex failure_mutex;
 std::string failing_function;
@@ -29,6 +32,7 @@ thread_local std::vector<int> active_devices;
 
 // Events read a clock that only contractions advance, so timings are exact.
 std::atomic<int> fastest_kernel_rank;
+std::atomic<float> launch_ms = 1;
 thread_local float clock_ms;
 
 bool ShouldFail(const char* function) {
@@ -176,6 +180,9 @@ void FailOnce(const char* function) {
 }
 void RefuseMixedWidths(int refuse) { refuse_mixed_widths = refuse; }
 void SetFastestKernelRank(int rank) { fastest_kernel_rank = rank; }
+void SetLaunchMilliseconds(float ms) { launch_ms = ms; }
+int ModulesLoaded() { return int(modules_loaded); }
+int KernelsRun() { return int(kernels_run); }
 int LiveObjects() { return int(live_objects - 3 * live_plans); }
 int LivePlans() { return int(live_plans); }
 int PlansMade() { return int(plans_made); }
@@ -191,7 +198,12 @@ int cuCtxPushCurrent_v2(intptr_t context) {
   return active_devices.push_back(int(context)), kOk;
 }
 int cuCtxPopCurrent_v2(void*) { return active_devices.pop_back(), kOk; }
-int cuDeviceGetAttribute(int* value, int, int) { return *value = 1, kOk; }
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+  // A small Hopper: processors, compute capability, shared memory and a block's share.
+  static const std::map<int, int> known = {
+      {16, 2}, {75, 9}, {76, 0}, {81, 228 << 10}, {97, 227 << 10}};
+  return *value = known.contains(attribute) ? known.at(attribute) : 1, kOk;
+}
 int cuStreamCreate(Stream** stream, int) { return *stream = new Stream, kOk; }
 int cuStreamSynchronize(void*) { return kOk; }
 int cuStreamDestroy_v2(Stream* stream) { return Destroy(stream); }
@@ -206,6 +218,36 @@ int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t size, void*) {
 }
 int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t size, void*) {
   return std::memcpy(to, from, size), kOk;
+}
+
+// An image is the path of a library that was built from kernels/launch.cc.
+int cuModuleLoadData(void** module, const char* image) {
+  MAY_FAIL();
+  ++modules_loaded;
+  return (*module = dlopen(image, RTLD_NOW | RTLD_LOCAL)) ? kOk : kInvalid;
+}
+int cuModuleUnload(void* module) { return dlclose(module); }
+int cuModuleGetFunction(void** kernel, void* module, const char* name) {
+  MAY_FAIL();
+  *kernel = dlsym(module, (std::string("launch_") + name).c_str());
+  return *kernel ? kOk : kInvalid;
+}
+int cuFuncGetAttribute(int* value, int, void*) { return *value = 2048, kOk; }
+int cuFuncSetAttribute(void*, int, int) {
+  MAY_FAIL();
+  return kOk;
+}
+int cuLaunchKernel(void (*kernel)(uint32_t, uint32_t, uint32_t, void**),
+                   uint32_t blocks, uint32_t, uint32_t, uint32_t threads, uint32_t,
+                   uint32_t, uint32_t shared_bytes, void*, void** arguments, void**) {
+  MAY_FAIL();
+  if (active_devices.empty() || blocks == 0 || shared_bytes > 225 << 10)
+    return kInvalid;
+  static std::mutex one_at_a_time;
+  std::lock_guard lock(one_at_a_time);
+  kernel(blocks, threads, shared_bytes, arguments);
+  if (shared_bytes > 0) clock_ms += launch_ms;  // Adding partial sums takes no time.
+  return ++kernels_run, kOk;
 }
 
 const char* CUTENSOR_COMPUTE_DESC_TF32 = "TF32";

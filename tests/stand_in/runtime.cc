@@ -6,8 +6,7 @@
 
 namespace {
 
-XLA_FFI_Handler* initialize;
-XLA_FFI_Handler* execute;
+XLA_FFI_Handler *initialize[2], *execute[2];  // For cuTENSOR, and for the kernels.
 std::atomic<bool> should_initialize;
 
 XLA_FFI_Error* NullStream(XLA_FFI_Stream_Get_Args* args) {
@@ -15,29 +14,33 @@ XLA_FFI_Error* NullStream(XLA_FFI_Stream_Get_Args* args) {
   return nullptr;
 }
 
-}  // namespace
-
-extern "C" {
-
-void SetStages(XLA_FFI_Handler* initialize_stage, XLA_FFI_Handler* execute_stage) {
-  initialize = initialize_stage;
-  execute = execute_stage;
-}
-
-// XLA initialises before each execution on a GPU, and never on a CPU.
-void InitializeFirst(int enable) { should_initialize = enable; }
-
-XLA_FFI_Error* Execute(XLA_FFI_CallFrame* original) {
+XLA_FFI_Error* Run(int target, XLA_FFI_CallFrame* original) {
   XLA_FFI_Api api = *original->api;
   api.XLA_FFI_Stream_Get = NullStream;
   XLA_FFI_CallFrame frame = *original;
   frame.api = &api;
   if (should_initialize) {
     frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
-    if (XLA_FFI_Error* error = initialize(&frame)) return error;
+    if (XLA_FFI_Error* error = initialize[target](&frame)) return error;
     frame.stage = original->stage;
   }
-  return execute(&frame);
+  return execute[target](&frame);
 }
+
+}  // namespace
+
+extern "C" {
+
+void SetStages(int target, XLA_FFI_Handler* initialize_stage,
+               XLA_FFI_Handler* execute_stage) {
+  initialize[target] = initialize_stage;
+  execute[target] = execute_stage;
+}
+
+// XLA initialises before each execution on a GPU, and never on a CPU.
+void InitializeFirst(int enable) { should_initialize = enable; }
+
+XLA_FFI_Error* ExecuteCutensor(XLA_FFI_CallFrame* frame) { return Run(0, frame); }
+XLA_FFI_Error* ExecuteKernel(XLA_FFI_CallFrame* frame) { return Run(1, frame); }
 
 }  // extern "C"

@@ -1,0 +1,97 @@
+#include "call.h"
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "contraction.h"
+#include "launch.h"
+#include "plan.h"
+
+namespace jax_cutensor {
+namespace {
+
+namespace ffi = xla::ffi;
+
+std::string_view DtypeName(ffi::DataType type) {
+  switch (type) {
+    case ffi::F16:
+      return "float16";
+    case ffi::BF16:
+      return "bfloat16";
+    case ffi::F32:
+      return "float32";
+    case ffi::F64:
+      return "float64";
+    case ffi::C64:
+      return "complex64";
+    case ffi::C128:
+      return "complex128";
+    default:
+      throw std::invalid_argument("a buffer is not of a floating-point type");
+  }
+}
+
+template <typename T>
+T Attribute(const Call& call, const std::string& name) {
+  auto value = call.attributes.get<T>(name);
+  if (value.has_value()) return *value;
+  throw std::invalid_argument("attribute " + name + ": " + value.error().message());
+}
+
+void RequireKnownFormat(const Call& call) {
+  if (auto version = Attribute<int64_t>(call, "version"); version != kFormatVersion) {
+    throw std::invalid_argument("this program has format " + std::to_string(version) +
+                                ", which needs a later release of jax_cutensor");
+  }
+}
+
+Tensor Describe(const Call& call, const std::string& role, ffi::AnyBuffer buffer) {
+  auto shape = buffer.dimensions();
+  auto modes = Attribute<ffi::Span<const int32_t>>(call, role + "_modes");
+  return Tensor(DtypeName(buffer.element_type()), {shape.begin(), shape.end()},
+                {modes.begin(), modes.end()},
+                role != "out" && Attribute<bool>(call, "conjugate_" + role));
+}
+
+}  // namespace
+
+std::shared_ptr<const Work> PlanFor(const ActiveDevice& device, const Call& call) {
+  RequireKnownFormat(call);
+  Contraction contraction{Describe(call, "lhs", call.lhs),
+                          Describe(call, "rhs", call.rhs),
+                          Describe(call, "out", call.out),
+                          std::string(Attribute<std::string_view>(call, "compute"))};
+  Preference hint{AlgorithmNamed(Attribute<std::string_view>(call, "algorithm")),
+                  static_cast<int32_t>(Attribute<int64_t>(call, "kernel_rank")),
+                  static_cast<uint64_t>(Attribute<int64_t>(call, "workspace_limit"))};
+
+  // The hint may come from another GPU or another version of cuTENSOR.
+  uint64_t available = call.workspace.size_bytes();
+  try {
+    auto plan = CachedPlan(device, contraction, hint);
+    if (plan->workspace_bytes() <= available) return plan;
+  } catch (const Refused&) {
+  }
+  return CachedPlan(device, contraction,
+                    {.workspace_limit = UsableWorkspace(available)});
+}
+
+std::shared_ptr<const Work> LaunchFor(const ActiveDevice& device, const Call& call) {
+  RequireKnownFormat(call);
+  std::array sizes = {call.lhs.size_bytes(), call.rhs.size_bytes(),
+                      call.out.size_bytes(), call.workspace.size_bytes()};
+  if (!std::ranges::equal(Attribute<ffi::Span<const uint64_t>>(call, "sizes"), sizes)) {
+    throw std::invalid_argument("the kernel was made for buffers of other sizes");
+  }
+  Launch::Grid grid{
+      Attribute<uint32_t>(call, "blocks"), Attribute<uint32_t>(call, "adding_blocks"),
+      Attribute<uint32_t>(call, "threads"), Attribute<uint32_t>(call, "shared_bytes")};
+  return std::make_shared<Launch>(device, Attribute<std::string_view>(call, "image"),
+                                  Attribute<std::string_view>(call, "geometry"), grid,
+                                  Attribute<bool>(call, "swap_operands"));
+}
+
+}  // namespace jax_cutensor

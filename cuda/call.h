@@ -1,0 +1,26 @@
+// Reads a custom call's attributes. docs/architecture.md lists them.
+
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "device.h"
+#include "work.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_cutensor {
+
+// Exported programs hold the attributes, so every earlier format must stay readable.
+inline constexpr int64_t kFormatVersion = 1;
+
+struct Call {
+  xla::ffi::AnyBuffer lhs, rhs, out, workspace;
+  xla::ffi::Dictionary attributes;
+};
+
+// Each throws if the attributes disagree with the buffers.
+std::shared_ptr<const Work> PlanFor(const ActiveDevice& device, const Call& call);
+std::shared_ptr<const Work> LaunchFor(const ActiveDevice& device, const Call& call);
+
+}  // namespace jax_cutensor

@@ -1,0 +1,90 @@
+#include "launch.h"
+
+#include <stdexcept>
+#include <utility>
+
+#include "cache.h"
+
+namespace jax_cutensor {
+
+// One image's code on one device.
+class Module {
+ public:
+  Module(const ActiveDevice& device, const std::string& image)
+      : ordinal_(device.ordinal()) {
+    GetDriver().LoadModule(&module_, image.c_str());
+  }
+
+  ~Module() {
+    WarnOnFailure([&] {
+      ActiveDevice device(ordinal_);
+      GetDriver().UnloadModule(module_);
+    });
+  }
+
+  Module(const Module&) = delete;
+  Module& operator=(const Module&) = delete;
+
+  CUfunction Kernel(const char* name) const {
+    CUfunction kernel;
+    GetDriver().GetFunction(&kernel, module_, name);
+    return kernel;
+  }
+
+ private:
+  int ordinal_;
+  CUmodule module_;
+};
+
+namespace {
+
+constexpr size_t kLargestArgument = 4096;
+
+std::shared_ptr<const Module> CachedModule(const ActiveDevice& device,
+                                           const std::string& image) {
+  static auto* cache = new Cache<std::pair<int, std::string>, Module>;
+  return cache->Get({device.ordinal(), image}, device, image);
+}
+
+// Launches of many sizes share the kernel, so it gets the device's limit, not theirs.
+void AllowAllSharedMemory(const ActiveDevice& device, CUfunction kernel) {
+  int declared;
+  GetDriver().GetFunctionAttribute(&declared, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+                                   kernel);
+  GetDriver().SetFunctionAttribute(
+      kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+      device.Attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) -
+          declared);
+}
+
+}  // namespace
+
+Launch::Launch(const ActiveDevice& device, std::string_view image,
+               std::string_view geometry, Grid grid, bool swap_operands)
+    : module_(CachedModule(device, std::string(image))),
+      contract_(module_->Kernel("contract")),
+      geometry_(geometry),
+      grid_(grid),
+      swap_operands_(swap_operands) {
+  // The driver reads as many bytes as the kernel declares.
+  geometry_.resize(kLargestArgument);
+  AllowAllSharedMemory(device, contract_);
+  if (grid.adding_blocks > 0) add_partials_ = module_->Kernel("add_partials");
+}
+
+void Launch::Run(const ActiveDevice&, const Memory& memory, cudaStream_t stream) const {
+  auto [a, b, out, partials, unused] = memory;
+  if (swap_operands_) std::swap(a, b);
+  RequireAligned(a), RequireAligned(b), RequireAligned(out);
+  if (add_partials_) RequireAligned(partials);
+
+  void* arguments[] = {&a, &b, &out, &partials, const_cast<char*>(geometry_.data())};
+  auto enqueue = [&](CUfunction kernel, uint32_t blocks, uint32_t shared_bytes) {
+    GetDriver().LaunchKernel(kernel, blocks, 1, 1, grid_.threads, 1, 1, shared_bytes,
+                             stream, arguments, /*extra=*/nullptr);
+  };
+  enqueue(contract_, grid_.blocks, grid_.shared_bytes);
+  if (add_partials_) enqueue(add_partials_, grid_.adding_blocks, 0);
+}
+
+}  // namespace jax_cutensor

@@ -1,0 +1,114 @@
+"""Compiles the kernels with NVRTC, once for each variant: in memory and on disk."""
+
+import functools
+import hashlib
+import importlib
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+from jax_cutensor import _disk, _shim
+from jax_cutensor._kernels.variant import Variant
+
+_MAIN_SOURCE = "contract.cu"
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+_logger = logging.getLogger("jax_cutensor")
+
+
+class MissingNvrtcError(RuntimeError):
+    """There is no usable NVRTC."""
+
+
+@functools.cache
+def sources() -> dict[str, bytes]:
+    """The build installs `cuda/kernels/` beside the shim."""
+    shim: Any = importlib.import_module("jax_cutensor._native")
+    folder = Path(shim.__file__).with_name("kernel_sources")
+    return {path.name: path.read_bytes() for path in sorted(folder.glob("*.cu*"))}
+
+
+@functools.cache
+def _load() -> Any:
+    """The bindings, or why they did not load. Searching again would be slow."""
+    try:
+        bindings = importlib.import_module("cuda.bindings.nvrtc")
+        bindings.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        return str(error).partition("\n")[0]
+    return bindings
+
+
+def _call(function: str, *arguments: Any) -> list[Any]:
+    bindings = _load()
+    if isinstance(bindings, str):
+        wheels = {
+            12: "'cuda-bindings==12.*' nvidia-cuda-nvrtc-cu12",
+            13: "'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.*'",
+        }[_shim.cuda_version()]
+        raise MissingNvrtcError(
+            f"NVRTC could not be loaded ({bindings}). Run `pip install {wheels}`"
+        )
+    status, *results = getattr(bindings, function)(*arguments)
+    if status:
+        raise RuntimeError(f"{function} returned {status.name}")
+    return list(results)
+
+
+def version() -> str:
+    return ".".join(map(str, _call("nvrtcVersion")))
+
+
+def knows(capability: int) -> bool:
+    """Whether NVRTC can compile for a compute capability, such as 90."""
+    return capability in _call("nvrtcGetSupportedArchs")[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def image(variant: Variant, architecture: str) -> bytes:
+    """A cubin for an architecture such as `sm_90`, or PTX for one like `compute_80`."""
+    options = [f"--gpu-architecture={architecture}", "--std=c++17"]
+    options.append("--device-as-default-execution-space")
+    options += [f"-D{name}={value}" for name, value in variant.macros().items()]
+    key = hashlib.sha256(repr((version(), options, sources())).encode())
+    path = _disk.folder() / "kernels" / key.hexdigest()
+
+    def checksum(content: bytes) -> bytes:
+        return hashlib.sha256(key.digest() + content).digest()
+
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        stored = b""
+    if stored[:_CHECKSUM_BYTES] == checksum(stored[_CHECKSUM_BYTES:]):
+        return stored[_CHECKSUM_BYTES:]
+
+    start = time.perf_counter()
+    compiled = _compile(options, "CUBIN" if architecture.startswith("sm_") else "PTX")
+    _logger.debug("Compiled %s in %.2f s", variant, time.perf_counter() - start)
+    _disk.write(path, checksum(compiled) + compiled)
+    return compiled
+
+
+def _compile(options: list[str], kind: str) -> bytes:
+    headers = {name.encode(): text for name, text in sources().items()}
+    name = _MAIN_SOURCE.encode()
+    main = headers.pop(name)
+    (program,) = _call(
+        "nvrtcCreateProgram", main, name, len(headers), [*headers.values()], [*headers]
+    )
+
+    def output(what: str) -> bytes:
+        buffer = bytearray(*_call(f"nvrtcGet{what}Size", program))
+        _call(f"nvrtcGet{what}", program, buffer)
+        return bytes(buffer)
+
+    try:
+        _call("nvrtcCompileProgram", program, len(options), [*map(str.encode, options)])
+        return output(kind)
+    except RuntimeError as error:
+        log = output("ProgramLog").rstrip(b"\0").decode()
+        raise RuntimeError(f"{error}, with {' '.join(options)}:\n{log}") from None
+    finally:
+        _call("nvrtcDestroyProgram", program)

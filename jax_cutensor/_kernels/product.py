@@ -1,0 +1,126 @@
+"""A pair as the kernels see it: a batch of matrix products with scattered indices."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from jax_cutensor import _dtypes
+from jax_cutensor._pair import Pair, Tensor
+
+# For each mode, the extent of one tile.
+Tile = Mapping[str, int]
+
+WIDEST_ACCESS = 16  # Bytes. Also all the alignment that XLA promises.
+
+
+class Sides(NamedTuple):
+    """A number for each kind of mode."""
+
+    batch: int
+    rows: int
+    columns: int
+    terms: int
+
+
+BATCH, ROWS, COLUMNS, TERMS = range(4)
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """`out[batch, rows, columns] = a[batch, rows, terms] b[batch, terms, columns]`.
+
+    Attributes:
+      is_swapped: whether `a`, the larger operand, is the pair's `rhs`.
+    """
+
+    a: Tensor
+    b: Tensor
+    out: Tensor
+    is_swapped: bool
+
+    @classmethod
+    def of(cls, pair: Pair) -> "Product":
+        is_swapped = pair.rhs.size > pair.lhs.size
+        a, b = (pair.rhs, pair.lhs) if is_swapped else (pair.lhs, pair.rhs)
+        return cls(a, b, pair.out, is_swapped)
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.a, self.b, self.out
+
+    @functools.cached_property
+    def extents(self) -> dict[str, int]:
+        modes, shape = self.a.modes + self.b.modes, self.a.shape + self.b.shape
+        return dict(zip(modes, shape, strict=True))
+
+    @functools.cached_property
+    def kinds(self) -> dict[str, int]:
+        def kind(mode: str) -> int:
+            if mode not in self.out.modes:
+                return TERMS
+            if mode not in self.b.modes:
+                return ROWS
+            return BATCH if mode in self.a.modes else COLUMNS
+
+        return {mode: kind(mode) for mode in self.extents}
+
+    @functools.cached_property
+    def is_double(self) -> bool:
+        dtypes = (tensor.dtype for tensor in self.tensors)
+        return bool(_dtypes.common_width(*dtypes) == _dtypes.FLOAT64)
+
+    @functools.cached_property
+    def sum_bytes(self) -> int:
+        """Of a sum in registers."""
+        return (8 if self.is_double else 4) << self.out.is_complex
+
+    def sides(self, numbers: Tile) -> Sides:
+        """The products of `numbers`, over each kind of mode."""
+        sides = [1, 1, 1, 1]
+        for mode, kind in self.kinds.items():
+            sides[kind] *= numbers[mode]
+        return Sides(*sides)
+
+    def counts(self, tile: Tile) -> dict[str, int]:
+        """The tiles along each mode. The last may overlap the one before it."""
+        return {mode: -(-n // tile[mode]) for mode, n in self.extents.items()}
+
+    def ragged_terms(self, tile: Tile) -> list[str]:
+        """The summed modes along which tiles overlap."""
+        return [
+            mode
+            for mode, n in self.extents.items()
+            if n % tile[mode] and self.kinds[mode] == TERMS
+        ]
+
+    def modes(self, tensor: Tensor, kind: int) -> str:
+        """Those of one kind, from the innermost."""
+        return "".join(m for m in reversed(tensor.modes) if self.kinds[m] == kind)
+
+
+class Run(NamedTuple):
+    """The stretches of a tile that are contiguous in its tensor, in elements."""
+
+    length: int
+    alignment: int  # It divides the length, and the start of every run.
+
+    def access_bytes(self, itemsize: int) -> int:
+        return math.gcd(self.alignment * itemsize, WIDEST_ACCESS)
+
+
+def run_of(tensor: Tensor, tile: Tile) -> Run:
+    inner = 1
+    for mode, extent in zip(tensor.modes[::-1], tensor.shape[::-1], strict=True):
+        if tile[mode] < extent:
+            return Run(inner * tile[mode], inner * math.gcd(tile[mode], extent))
+        inner *= extent
+    return Run(inner, inner)
+
+
+def strides_of(tensor: Tensor, itemsize: int) -> dict[str, int]:
+    return {
+        mode: itemsize * math.prod(tensor.shape[axis + 1 :])
+        for axis, mode in enumerate(tensor.modes)
+    }
