@@ -19,6 +19,7 @@ OURS: dict[str, dict[str, Any]] = {
     "rules": {"route": "auto", "autotune": False},
     "cutensor": {"route": "cutensor", "autotune": True},
     "cutensor-default": {"route": "cutensor", "autotune": False},
+    "kernel": {"route": "kernel", "autotune": True},
     "xla": {"route": "xla"},
 }
 
@@ -52,8 +53,14 @@ def prepare(name: str, case: Case, operands: list[jax.Array], precision: str) ->
         result=compiled(*operands).block_until_ready(),
         temporary_bytes=memory.temp_size_in_bytes,
         compile_seconds=seconds,
-        route="cutensor" if "@jax_cutensor" in lowered.as_text() else "xla",
+        route=_route_in(lowered.as_text()),
     )
+
+
+def _route_in(program: str) -> str:
+    if "@jax_cutensor_kernel" in program:
+        return "kernel"
+    return "cutensor" if "@jax_cutensor_contract" in program else "xla"
 
 
 def _prepare_torch(case: Case, operands: list[jax.Array], precision: str) -> Ready:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cutensor import _shim, contract
+from jax_cutensor._kernels import compiler
 
 _SUBSCRIPTS = "awsc,wxus->auxc"  # A real operator, applied to a complex state.
 _TOLERANCE = 1e-5
@@ -24,6 +25,15 @@ def _describe_cutensor() -> str:
     try:
         return _shim.load_cutensor()
     except _shim.MissingCutensorError as error:
+        return str(error)
+
+
+def _describe_nvrtc() -> str:
+    if _shim.local_gpu() is None:
+        return "not used"
+    try:
+        return compiler.version()
+    except compiler.MissingNvrtcError as error:
         return str(error)
 
 
@@ -61,6 +71,7 @@ def main() -> int:
     for package in ("jax-cutensor", "jax", "jaxlib"):
         print(f"{package:13} {importlib.metadata.version(package)}")
     print(f"{'cuTENSOR':13} {_describe_cutensor()}")
+    print(f"{'NVRTC':13} {_describe_nvrtc()}")
     print(f"{'device':13} {device.device_kind} ({jax.device_count()} found)")
 
     bond = 32 if device.platform == "cpu" else 512
@@ -73,11 +84,13 @@ def main() -> int:
 
     ours = _workload(contract)
     program = ours.lower(*arguments).as_text()
-    counts = (
-        program.count(f"@{_shim.CALL_TARGET}"),
-        program.count("stablehlo.dot_general"),
-    )
-    print(f"{'routes':13} {counts[0]} pairs on cutensor, {counts[1]} on xla")
+    calls = {
+        "kernel": f"@{_shim.KERNEL_CALL_TARGET}",
+        "cutensor": f"@{_shim.CALL_TARGET}",
+        "xla": "stablehlo.dot_general",
+    }
+    counts = (f"{program.count(call)} on {route}" for route, call in calls.items())
+    print(f"{'pairs':13} {', '.join(counts)}")
 
     results = jax.tree.leaves(ours(*arguments))
     error = np.max(

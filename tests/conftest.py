@@ -10,6 +10,7 @@ import pytest
 
 import jax_cutensor
 from jax_cutensor import _shim
+from jax_cutensor._kernels import compiler
 from tests import stand_in
 
 jax.config.update("jax_enable_x64", True)
@@ -90,6 +91,11 @@ def kernels(request):
         request.getfixturevalue("imitation")
     with jax_cutensor.options(route="kernel"):
         yield
+
+
+@pytest.fixture
+def without_nvrtc(monkeypatch):
+    monkeypatch.setattr(compiler, "_load", lambda: "No module named 'cuda.bindings'")
 
 
 @pytest.fixture(params=["auto", "cutensor"])

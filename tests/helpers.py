@@ -9,9 +9,10 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cutensor._shim import CALL_TARGET
+from jax_cutensor._shim import CALL_TARGET, KERNEL_CALL_TARGET, Properties
 
 FLOATS = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
+H200 = Properties(9, 0, 132, 228 << 10, 3_201_000, 6016)
 CONJUGATIONS = list(itertools.product([False, True], repeat=2))
 
 
@@ -100,6 +101,10 @@ def cuda_program(function, *arguments):
 
 def custom_calls(program):
     return [line for line in program.splitlines() if f"@{CALL_TARGET}" in line]
+
+
+def kernel_calls(program):
+    return [line for line in program.splitlines() if f"@{KERNEL_CALL_TARGET}" in line]
 
 
 def run_python(code, *flags, cwd=None, **environment):

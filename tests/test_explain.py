@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jax_cutensor import _shim, contract, explain, options
-from tests.helpers import abstract, custom_calls
+from tests.helpers import abstract, custom_calls, kernel_calls
 
 APPLY = (
     "asb,ts->atb",
@@ -63,15 +63,20 @@ def test_arithmetic(dtypes, precision, flops, arithmetic, name):
 
 
 @pytest.mark.usefixtures("imitation")
-def test_it_agrees_with_the_lowering():
+@pytest.mark.parametrize(
+    ("name", "calls"), [("kernel", kernel_calls), ("cutensor", custom_calls)]
+)
+def test_it_agrees_with_the_lowering(request, name, calls):
+    if name == "cutensor":
+        request.getfixturevalue("without_nvrtc")
     subscripts, *operands = APPLY
     with options(autotune=False):
         (step,) = explain(*APPLY).steps
         program = (
             jax.jit(functools.partial(contract, subscripts)).lower(*operands).as_text()
         )
-    assert step.route == "cutensor"
-    assert f"tensor<{step.workspace_bytes}xui8>" in custom_calls(program)[0]
+    assert step.route == name
+    assert f"tensor<{step.workspace_bytes}xui8>" in calls(program)[0]
 
 
 def test_without_a_gpu_it_says_what_one_would_do(monkeypatch):

@@ -117,13 +117,14 @@ def test_memory_levels_off_over_many_shapes():
     assert device < 4 * MIB
 
 
-def test_calls_are_captured_in_cuda_graphs(tmp_path):
+@pytest.mark.parametrize("name", ["cutensor", "kernel"])
+def test_calls_are_captured_in_cuda_graphs(tmp_path, name):
     def chain(x):
         for _ in range(20):
             x = contract("ij,jk->ki", x, x)
         return x
 
-    with options(route="cutensor"):
+    with options(route=name):
         compiled = (
             jax.jit(chain).lower(np.eye(8)).compile({"xla_dump_to": str(tmp_path)})
         )
@@ -199,31 +200,62 @@ PRELUDE = """
 """
 
 
-def test_an_exported_program_runs_in_a_fresh_process(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "target", "rows"), [("cutensor", "contract", "n"), ("kernel", "kernel", 5)]
+)
+def test_an_exported_program_runs_in_a_fresh_process(tmp_path, name, target, rows):
     path = f"pathlib.Path({str(tmp_path / 'program')!r})"
     save = f"""{PRELUDE}
-    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3, 3"), ones.dtype)
-    check = jax.export.DisabledSafetyCheck.custom_call("jax_cutensor_contract")
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("{rows}, 3, 3"), ones.dtype)
+    check = jax.export.DisabledSafetyCheck.custom_call("jax_cutensor_{target}")
     exported = jax.export.export(square, platforms=["cuda"], disabled_checks=[check])
     {path}.write_bytes(exported(shape).serialize())
     """
-    output_of(save, JAX_CUTENSOR_ROUTE="cutensor", JAX_PLATFORMS="cpu")
+    output_of(save, JAX_CUTENSOR_ROUTE=name, JAX_PLATFORMS="cpu")
     load = f"""{PRELUDE}
     print(jax.export.deserialize(bytearray({path}.read_bytes())).call(ones).sum())
     """
     assert output_of(load) == "135.0"
 
 
-def test_a_persistently_cached_program_runs_in_a_fresh_process(tmp_path):
+@pytest.mark.parametrize("name", ["cutensor", "kernel"])
+def test_a_persistently_cached_program_runs_in_a_fresh_process(tmp_path, name):
     code = f"""{PRELUDE}
     events = []
     jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
     print(np.asarray(square(ones)).sum(), any("cache_hits" in name for name in events))
     """
     environment = {
-        "JAX_CUTENSOR_ROUTE": "cutensor",
+        "JAX_CUTENSOR_ROUTE": name,
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
     assert output_of(code, **environment) == "135.0 False"
     assert output_of(code, **environment) == "135.0 True"
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shape"),
+    [("sab,ts->tab", (2, 2**16 + 3, 2**15)), ("abs,ts->atb", (2**15 + 3, 2**15, 2))],
+    ids=["a tile spans 4 GiB", "shuffled"],
+)
+def test_kernels_past_two_to_the_31(subscripts, shape):
+    with options(route="kernel", autotune=False):
+        mixing = np.eye(2) if subscripts.startswith("s") else np.full((2, 2), 0.5)
+        result = contract(subscripts, counting(shape), mixing.astype(np.float16))
+    assert counts_from(1, result)
+
+
+def test_kernels_past_two_to_the_30_terms_are_accurate_and_repeat():
+    def total(x):
+        with options(route="kernel"):
+            return contract("i,i->", x, x)
+
+    # Equal terms all round the same way, which is the worst case.
+    tenths = jnp.full(2**30 + 7, 0.1, np.float32)
+    exact = tenths.size * float(np.float32(0.1)) ** 2
+    assert float(total(tenths)) == pytest.approx(exact, rel=3e-5)
+    noise = jax.random.normal(jax.random.key(0), (2**26,), np.float32)
+    assert len({float(total(noise)) for _ in range(5)}) == 1
+    x = np.asarray(noise, np.float64)
+    assert float(total(noise)) == pytest.approx(x @ x, rel=2e-7)

@@ -101,7 +101,7 @@ def test_the_self_check(capsys):
     assert self_check.main() == 0
     report = capsys.readouterr().out
     assert jax.__version__ in report
-    assert ("0 pairs on cutensor" in report) == (_shim.local_gpu() is None)
+    assert ("0 on kernel, 0 on cutensor" in report) == (_shim.local_gpu() is None)
 
 
 def test_the_self_check_notices_a_wrong_result(monkeypatch, capsys):

@@ -43,8 +43,9 @@ SHUFFLED = "abcdefghijklmnopqrst,Xk->tXrpnljhfdbsqomigeca"
             [(4, 4, 10**7)] * 2,
             "float32",
             "xla",
-            "batch mode is innermost",
+            "only a measurement",
         ),
+        ("ikb,kjb->ijb", [(900, 900, 16)] * 2, "float64", "xla", "mode is innermost"),
         (
             "asb,ts->bta",
             [(3000, 4, 3000), (4, 4)],

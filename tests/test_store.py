@@ -11,7 +11,7 @@ from jax_cutensor import _disk, _shim, explain
 from jax_cutensor._routes import xla
 from jax_cutensor._selection import store, tuning
 from jax_cutensor._selection.decision import Decision
-from tests.helpers import abstract, output_of
+from tests.helpers import H200, abstract, output_of
 
 
 def test_the_default_folder(monkeypatch, tmp_path):
@@ -30,6 +30,7 @@ def test_the_default_folder(monkeypatch, tmp_path):
         ("ijcd,acbd->ijab", [(30, 30, 120, 120), (120,) * 4], "xla"),
     ],
 )
+@pytest.mark.usefixtures("without_nvrtc")
 def test_format_1_still_opens(tuning_cache, monkeypatch, subscripts, shapes, route):
     shutil.copytree(Path(__file__).parent / "stored" / "tuning", tuning_cache)
     client = types.SimpleNamespace(platform_version="cuda 13000")
@@ -37,6 +38,7 @@ def test_format_1_still_opens(tuning_cache, monkeypatch, subscripts, shapes, rou
         device_kind="NVIDIA H200", platform="gpu", client=client
     )
     monkeypatch.setattr(_shim, "local_gpu", lambda: gpu)
+    monkeypatch.setattr(_shim, "properties", lambda gpu: H200)
     monkeypatch.setattr(_shim, "_load", lambda: 20900)
     monkeypatch.setattr(tuning, "_jaxlib_version", lambda: "0.11.2")
     operands = [abstract(shape, "float64") for shape in shapes]

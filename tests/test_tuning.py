@@ -1,4 +1,4 @@
-"""The autotuner and its cache, on the stand-in, whose timings are exact."""
+"""The autotuner and its cache, among cuTENSOR's plans. The stand-in times exactly."""
 
 import concurrent.futures
 import functools
@@ -11,7 +11,14 @@ import pytest
 
 from jax_cutensor import contract, explain, options
 from jax_cutensor._routes import cutensor
-from jax_cutensor._selection import measurement, rules, search, store, tuning
+from jax_cutensor._selection import (
+    cutensor_search,
+    measurement,
+    rules,
+    search,
+    store,
+    tuning,
+)
 from tests.helpers import abstract, assert_close, custom_calls, operands, reference
 
 SUBSCRIPTS = "asb,ts->atb"
@@ -20,7 +27,7 @@ TYPES = [abstract(shape, "float64") for shape in SHAPES]
 
 
 @pytest.fixture(autouse=True)
-def _tune_small_pairs(imitation, monkeypatch):
+def _tune_small_pairs(imitation, without_nvrtc, monkeypatch):
     monkeypatch.setattr(rules, "_SMALL_MS", 0)
     imitation.SetFastestKernelRank(2)
     forget()
@@ -127,7 +134,7 @@ def test_a_tie_goes_to_xla_unless_it_copies_much(
 def test_only_broad_float64_pairs_race_untuned_xla(
     race, monkeypatch, dtype, terms, name
 ):
-    monkeypatch.setattr(measurement.CutensorBench, "milliseconds", lambda *_: 1.0)
+    monkeypatch.setattr(measurement.Bench, "milliseconds", lambda *_: 1.0)
     types = abstract((32, terms, 32), dtype), abstract((1024, terms), dtype)
     assert name in explain(SUBSCRIPTS, *types).steps[0].timings_ms
 
@@ -150,13 +157,13 @@ def test_cutensor_stays_when_xla_cannot_be_raced(monkeypatch):
 
 
 def test_a_candidate_that_fails_to_run_is_skipped(imitation, race, monkeypatch):
-    time = measurement.CutensorBench.milliseconds
+    time = measurement.Bench.milliseconds
 
-    def fail_at_rank_2(bench, plan, to_beat):
+    def fail_at_rank_2(bench, plan, pair, to_beat):
         imitation.FailOnce(b"cutensorContract" if plan.kernel_rank == 2 else b"")
-        return time(bench, plan, to_beat)
+        return time(bench, plan, pair, to_beat)
 
-    monkeypatch.setattr(measurement.CutensorBench, "milliseconds", fail_at_rank_2)
+    monkeypatch.setattr(measurement.Bench, "milliseconds", fail_at_rank_2)
     assert "kernel_rank = 0" in lower()
 
 
@@ -183,7 +190,7 @@ def test_one_process_of_many_does_not_fall_back_alone(monkeypatch):
 
 
 def test_xla_is_not_compiled_when_it_has_no_chance(monkeypatch):
-    monkeypatch.setattr(search.costs, "xla_floor_ms", lambda pair: 1.5)
+    monkeypatch.setattr(search.costs, "xla_floor_ms", lambda *_: 1.5)
     assert step().route == "cutensor"
     assert not any(name.startswith("xla") for name in step().timings_ms)
 
@@ -220,7 +227,7 @@ def test_only_permitted_arithmetic_is_tried(race, precision, computes):
 
 
 def test_the_time_budget(race, monkeypatch):
-    monkeypatch.setattr(search, "_BUDGET_SECONDS", 0)
+    monkeypatch.setattr(cutensor_search, "_BUDGET_SECONDS", 0)
     assert sum("#" in name for name in step().timings_ms) == 1
 
 

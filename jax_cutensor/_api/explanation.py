@@ -2,6 +2,7 @@
 
 import dataclasses
 import html
+import re
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,7 +13,7 @@ class Step:
       operands: their dtypes and shapes.
       flops: real operations. A complex product and sum are eight.
       bytes: of the operands and the result, once each.
-      workspace_bytes: what cuTENSOR's plan requires, or the least that XLA must copy.
+      workspace_bytes: what the plan requires, or the least that XLA must copy.
       arithmetic: the least accurate type in which products may be taken and summed.
       timings_ms: the candidates that were measured, if any were.
     """
@@ -89,8 +90,13 @@ def _size(count: int) -> str:
 
 
 def _best_times(timings_ms: dict[str, float]) -> str:
-    """The routes' race, if there was one, and else the best of the plans' own times."""
-    raced = {name: ms for name, ms in timings_ms.items() if "#" not in name}
-    if timings_ms and not raced:
-        raced = {"cutensor": min(timings_ms.values())}
-    return ", ".join(f"{route} {ms:.3g}" for route, ms in raced.items()) or "-"
+    """The race, if there was one, and else the best time of each route's plans."""
+    raced, best = {}, dict[str, float]()
+    for name, ms in timings_ms.items():
+        if plan := re.match(r"(\w+)\(", name):
+            best[plan[1]] = min(ms, best.get(plan[1], ms))
+        else:
+            raced[name] = ms
+    return (
+        ", ".join(f"{route} {ms:.3g}" for route, ms in (raced or best).items()) or "-"
+    )

@@ -1,9 +1,11 @@
 """Compiles the kernels with NVRTC, once for each variant: in memory and on disk."""
 
+import concurrent.futures
 import functools
 import hashlib
 import importlib
 import logging
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -65,14 +67,28 @@ def knows(capability: int) -> bool:
     return capability in _call("nvrtcGetSupportedArchs")[0]
 
 
+@functools.cache
+def _compilers() -> concurrent.futures.Executor:
+    """They leave a processor free, as a measurement may be under way."""
+    workers = max(1, len(os.sched_getaffinity(0)) - 1)
+    return concurrent.futures.ThreadPoolExecutor(workers, "jax_cutensor_nvrtc")
+
+
 @functools.lru_cache(maxsize=1024)
-def image(variant: Variant, architecture: str) -> bytes:
+def start(variant: Variant, architecture: str) -> concurrent.futures.Future[bytes]:
     """A cubin for an architecture such as `sm_90`, or PTX for one like `compute_80`."""
+    return _compilers().submit(_image, variant, architecture, _disk.folder())
+
+
+def _image(variant: Variant, architecture: str, folder: Path) -> bytes:
     options = [f"--gpu-architecture={architecture}", "--std=c++17"]
     options.append("--device-as-default-execution-space")
     options += [f"-D{name}={value}" for name, value in variant.macros().items()]
-    key = hashlib.sha256(repr((version(), options, sources())).encode())
-    path = _disk.folder() / "kernels" / key.hexdigest()
+    is_cubin = architecture.startswith("sm_")
+    # Any driver of one major version loads a cubin, so finding one needs no NVRTC.
+    maker = _shim.cuda_version() if is_cubin else version()
+    key = hashlib.sha256(repr((maker, options, sources())).encode())
+    path = folder / "kernels" / key.hexdigest()
 
     def checksum(content: bytes) -> bytes:
         return hashlib.sha256(key.digest() + content).digest()
@@ -84,9 +100,9 @@ def image(variant: Variant, architecture: str) -> bytes:
     if stored[:_CHECKSUM_BYTES] == checksum(stored[_CHECKSUM_BYTES:]):
         return stored[_CHECKSUM_BYTES:]
 
-    start = time.perf_counter()
-    compiled = _compile(options, "CUBIN" if architecture.startswith("sm_") else "PTX")
-    _logger.debug("Compiled %s in %.2f s", variant, time.perf_counter() - start)
+    began = time.perf_counter()
+    compiled = _compile(options, "CUBIN" if is_cubin else "PTX")
+    _logger.debug("Compiled %s in %.2f s", variant, time.perf_counter() - began)
     _disk.write(path, checksum(compiled) + compiled)
     return compiled
 

@@ -27,6 +27,16 @@ class Sides(NamedTuple):
 BATCH, ROWS, COLUMNS, TERMS = range(4)
 
 
+class Widths(NamedTuple):
+    """The registers that a product's numbers take, and the real products in a term."""
+
+    a: int
+    b: int
+    sum: int
+    products: int
+    is_double: bool
+
+
 @dataclasses.dataclass(frozen=True)
 class Product:
     """`out[batch, rows, columns] = a[batch, rows, terms] b[batch, terms, columns]`.
@@ -67,14 +77,24 @@ class Product:
         return {mode: kind(mode) for mode in self.extents}
 
     @functools.cached_property
-    def is_double(self) -> bool:
-        dtypes = (tensor.dtype for tensor in self.tensors)
-        return bool(_dtypes.common_width(*dtypes) == _dtypes.FLOAT64)
+    def itemsizes(self) -> tuple[int, ...]:
+        return tuple(tensor.dtype.itemsize for tensor in self.tensors)
 
     @functools.cached_property
+    def widths(self) -> Widths:
+        a, b, out = self.tensors
+        is_double = _dtypes.common_width(a.dtype, b.dtype, out.dtype) == _dtypes.FLOAT64
+        return Widths(
+            a=max(1, a.dtype.itemsize // 4),
+            b=max(1, b.dtype.itemsize // 4),
+            sum=(1 + is_double) << out.is_complex,
+            products=1 << min(a.is_complex + b.is_complex, 1 + out.is_complex),
+            is_double=is_double,
+        )
+
+    @property
     def sum_bytes(self) -> int:
-        """Of a sum in registers."""
-        return (8 if self.is_double else 4) << self.out.is_complex
+        return 4 * self.widths.sum
 
     def sides(self, numbers: Tile) -> Sides:
         """The products of `numbers`, over each kind of mode."""

@@ -2,16 +2,26 @@
 
 import collections
 import functools
+import itertools
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator
 
 from jax_cutensor._kernels import model
-from jax_cutensor._kernels.product import TERMS, Product
+from jax_cutensor._kernels.fitting import Draft, Estimate, Limits, draft
+from jax_cutensor._kernels.product import Product, Tile
 
 _BEAM = 4
+_LAID_OUT = 12
+_SCALAR_EFFICIENCY = 0.6  # The most that is reached without tensor cores.
+_THREADS = (128, 256)
+_FIRST = operator.itemgetter(0)
 _LONGEST_SIDE = 4096
 _MOST_OVERLAP = 1.1
+_FEW_LINES = 1024  # Bytes.
 _MOST_TILES = 2**31 - 1
+
+_Ranked = tuple[float, Draft]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -33,7 +43,7 @@ def _ladder(extent: int) -> tuple[int, ...]:
     return tuple(sorted(rungs))
 
 
-def _larger_tiles(product: Product, tile: dict[str, int]) -> Iterator[dict[str, int]]:
+def _larger_tiles(product: Product, tile: Tile) -> Iterator[dict[str, int]]:
     """Only a tensor's innermost unfinished mode of some kind is worth growing."""
     frontier: dict[tuple[int, int], str] = {}
     for role, tensor in enumerate(product.tensors):
@@ -47,34 +57,69 @@ def _larger_tiles(product: Product, tile: dict[str, int]) -> Iterator[dict[str, 
                 yield {**tile, mode: rung}
 
 
-@functools.lru_cache(maxsize=256)
-def tilings(
-    product: Product, engine: model.Engine, limits: model.Limits
-) -> tuple[model.Estimate, ...]:
-    """The best way to run each tile that was visited, from the fastest."""
-    start = dict.fromkeys(product.extents, 1)
-    seen = {tuple(start.values())}
+def _varied(ranked: Iterable[_Ranked]) -> Iterator[_Ranked]:
+    """From the best, with only one of those that take other modes to the same size."""
+    seen = set()
+    for cycles, drafted in sorted(ranked, key=_FIRST):
+        if (drafted.traffic.size, drafted.tiling.threads) not in seen:
+            seen.add((drafted.traffic.size, drafted.tiling.threads))
+            yield cycles, drafted
+
+
+def _grown(product: Product, limits: Limits, on_tensor_cores: bool) -> Iterator[Draft]:
+    """The tiles that a beam search keeps."""
+    seen = set()
     # Tiles compete only with those of about their volume. Those that hold a whole sum
     # compete apart, because that pays only once they are large.
-    levels: dict[tuple[int, bool], list[model.Estimate]] = collections.defaultdict(list)
-    found = []
+    levels = collections.defaultdict(list)
+    tiles = [dict.fromkeys(product.extents, 1)]
+    while True:
+        for tile in tiles:
+            if (key := tuple(tile.values())) in seen:
+                continue
+            seen.add(key)
+            drafted = draft(product, tile, limits, on_tensor_cores, _THREADS[-1])
+            if drafted and (cycles := drafted.roughly()):
+                level = math.prod(key).bit_length(), drafted.traffic.tiles.terms == 1
+                levels[level].append((cycles, drafted))
+        if not levels:
+            return
+        tiles = []
+        for _, drafted in itertools.islice(_varied(levels.pop(min(levels))), _BEAM):
+            yield drafted
+            tiles += _larger_tiles(product, drafted.tile)
 
-    def visit(tile: dict[str, int]) -> None:
-        ways = model.estimates(product, tile, engine, limits)
-        if best := min(ways, key=lambda way: way.cycles, default=None):
-            tiles = product.sides(product.counts(tile))
-            volume = math.prod(tile.values())
-            levels[volume.bit_length(), tiles[TERMS] == 1].append(best)
-            if math.prod(tiles) <= _MOST_TILES:
-                found.append(best)
 
-    visit(start)
-    while levels:
-        level = sorted(levels.pop(min(levels)), key=lambda way: way.cycles)
-        for way in level[:_BEAM]:
-            tile = dict(zip(product.extents, way.tiling.tile, strict=True))
-            for larger in _larger_tiles(product, tile):
-                if (key := tuple(larger.values())) not in seen:
-                    seen.add(key)
-                    visit(larger)
-    return tuple(sorted(found, key=lambda way: way.cycles))
+def drafts(product: Product, limits: Limits, on_tensor_cores: bool) -> list[Draft]:
+    """Those that may be good, from the likeliest."""
+    ranked = []
+    for grown in _grown(product, limits, on_tensor_cores):
+        if math.prod(grown.traffic.tiles) > _MOST_TILES:
+            continue
+        # Every block would read the same few lines of `b`, and queue for them.
+        is_contended = grown.traffic.tiles.terms > 1 and product.b.bytes <= _FEW_LINES
+        for threads in _THREADS:
+            drafted = draft(product, grown.tile, limits, on_tensor_cores, threads)
+            if drafted and (cycles := drafted.roughly()):
+                ranked.append((cycles * (1 + is_contended), drafted))
+    return [drafted for _, drafted in _varied(ranked)]
+
+
+@functools.lru_cache(maxsize=256)
+def best_tilings(
+    product: Product, limits: Limits, may_use_tensor_cores: bool
+) -> tuple[Estimate, ...]:
+    """Several with different tiles, from the one that should be fastest."""
+    terms = math.prod(product.extents.values())
+    scalar_cycles = model.scalar_cycles(terms, product.widths) / limits.processors
+    found: list[Estimate] = []
+    for on_tensor_cores in (True, False)[not may_use_tensor_cores :]:
+        if found and scalar_cycles > _SCALAR_EFFICIENCY * min(found, key=_FIRST).cycles:
+            break
+        exact = (
+            best
+            for drafted in drafts(product, limits, on_tensor_cores)
+            if (best := list(drafted.exactly()))
+        )
+        found += itertools.chain(*itertools.islice(exact, _LAID_OUT))
+    return tuple(sorted(found, key=_FIRST))

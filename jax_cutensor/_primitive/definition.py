@@ -15,6 +15,7 @@ from jax_cutensor._dtypes import DType
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair, Subscripts, Tensor
 from jax_cutensor._routes import xla
+from jax_cutensor._selection import lookahead
 
 contract_p = Primitive("cutensor_contract")
 
@@ -96,10 +97,10 @@ def to_pair(
 def _abstract_eval(
     lhs: Any, rhs: Any, *, options: Options, out_sharding: Any, **params: Any
 ) -> Any:
+    pair = to_pair(lhs, rhs, **params)
+    lookahead.note(pair, options)
     # Tracing the dot inherits its rules for sharding and for varying axes.
-    dot = functools.partial(
-        xla.contract, to_pair(lhs, rhs, **params), out_sharding=out_sharding
-    )
+    dot = functools.partial(xla.contract, pair, out_sharding=out_sharding)
     (out,) = jax.make_jaxpr(dot)(lhs, rhs).out_avals
     return out.update(weak_type=lhs.weak_type and rhs.weak_type)
 

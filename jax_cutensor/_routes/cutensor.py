@@ -91,6 +91,22 @@ class Plan:
         )
         return xla.cast_result(pair, jnp.conj(product) if conjugate_result else product)
 
+    def time(self, pair: Pair, device: int, memory: Any, runs: int) -> float:
+        contraction = self.contraction(pair)
+        return _shim.native.time_plan(
+            device, contraction, self.preference, memory, runs
+        )
+
+    def cast_bytes(self, pair: Pair) -> int:
+        """What is read and written around the call, to cast and to conjugate."""
+        moved = 0
+        for tensor, buffer in zip(pair.tensors, self.buffers(pair), strict=True):
+            if tensor.dtype != buffer.dtype:
+                moved += tensor.bytes + buffer.bytes
+            elif tensor.conjugate != buffer.conjugate:
+                moved += 2 * min(tensor.bytes, pair.out.bytes)
+        return moved
+
     def buffers(self, pair: Pair) -> tuple[Tensor, Tensor, Tensor]:
         """The pair's tensors as the custom call gets them.
 

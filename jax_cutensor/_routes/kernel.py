@@ -1,13 +1,14 @@
 """Our own tiled kernels, through a custom call that carries their code."""
 
 import dataclasses
+from concurrent.futures import Future
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 
 from jax_cutensor import _dtypes, _shim
-from jax_cutensor._kernels import compiler, model, search
+from jax_cutensor._kernels import compiler, fitting, model, search
 from jax_cutensor._kernels.launch import Launch, launch_of
 from jax_cutensor._kernels.product import Product
 from jax_cutensor._kernels.tiling import Tiling
@@ -17,14 +18,11 @@ from jax_cutensor._routes import RefusedError
 _OLDEST_CAPABILITY = 80  # The first with asynchronous copies.
 _FLOAT64_TENSOR_CORES = 90
 _PRECISIONS = ("default", "high", "highest", "TF32_TF32_F32_X3")
-_THREADS = (256,)
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Attributes:
-    architecture: what NVRTC compiles for.
-    """
+    """A tiling, and the architecture for which NVRTC compiles its kernel."""
 
     route: ClassVar[str] = "kernel"
 
@@ -63,8 +61,22 @@ class Plan:
     def workspace(self, pair: Pair) -> int:
         return self.launch(pair).workspace_bytes
 
-    def image(self, pair: Pair) -> bytes:
-        return compiler.image(self.launch(pair).variant, self.architecture)
+    def start_compiling(self, pair: Pair) -> Future[bytes]:
+        return compiler.start(self.launch(pair).variant, self.architecture)
+
+    def with_other_grids(self, pair: Pair, gpu: jax.Device) -> list["Plan"]:
+        """The same kernel and workspace, in other numbers of blocks."""
+        tilings = fitting.with_other_chunks(
+            Product.of(pair), self.tiling, _shim.properties(gpu).processors
+        )
+        return [dataclasses.replace(self, tiling=tiling) for tiling in tilings]
+
+    def time(self, pair: Pair, device: int, memory: Any, runs: int) -> float:
+        launch, image = self.launch(pair), self.start_compiling(pair).result()
+        is_swapped = Product.of(pair).is_swapped
+        return _shim.native.time_launch(
+            device, image, launch.geometry, launch.grid, is_swapped, memory, runs
+        )
 
     def emit(self, pair: Pair, lhs: jax.Array, rhs: jax.Array, name: str) -> jax.Array:
         launch = self.launch(pair)
@@ -79,7 +91,7 @@ class Plan:
             version=np.int64(_shim.FORMAT_VERSION),
             name=name,
             sizes=np.array(sizes, np.uint64),
-            image=self.image(pair),
+            image=self.start_compiling(pair).result(),
             geometry=launch.geometry,
             swap_operands=Product.of(pair).is_swapped,
             **{name: np.uint32(n) for name, n in launch.grid._asdict().items()},
@@ -89,7 +101,7 @@ class Plan:
 
 class Candidate(NamedTuple):
     plan: Plan
-    cycles: float  # The cost model's estimate.
+    nominal_ms: float  # The cost model's estimate, at an H200's rates.
 
 
 def candidates(
@@ -106,38 +118,44 @@ def candidates(
     capability, limits = _hardware(gpu, limit)
     architecture = f"{'compute' if gpu is None else 'sm'}_{capability}"
 
-    if pair.width == _dtypes.FLOAT64:
-        has_tensor_cores = capability >= _FLOAT64_TENSOR_CORES
-    else:  # TF32 holds any 16-bit number exactly.
-        has_tensor_cores = pair.width != _dtypes.FLOAT32 or pair.precision in (
-            "default",
-            "high",
-        )
-    engines = [
-        model.Engine(on_tensor_cores, threads)
-        for on_tensor_cores in (False, True)[: 1 + has_tensor_cores]
-        for threads in _THREADS
-    ]
-    found = [
-        Candidate(Plan(tiling, architecture), cycles)
-        for engine in engines
-        for cycles, tiling in search.tilings(Product.of(pair), engine, limits)
-    ]
+    has_tensor_cores = _has_tensor_cores(pair, capability)
+    found = search.best_tilings(Product.of(pair), limits, has_tensor_cores)
     if not found:
         raise RefusedError(
             "no tiling fits it" + (" within workspace_limit" * (limit is not None))
         )
-    return sorted(found, key=lambda candidate: candidate.cycles)
+    return [
+        Candidate(
+            Plan(tiling, architecture), model.nominal_ms(cycles, limits.processors)
+        )
+        for cycles, tiling in found
+    ]
 
 
-def _hardware(gpu: jax.Device | None, limit: int | None) -> tuple[int, model.Limits]:
+def is_available(gpu: jax.Device) -> bool:
+    """Whether the kernels can be compiled for `gpu`. This loads NVRTC."""
+    try:
+        _hardware(gpu, None)
+    except RefusedError:
+        return False
+    return True
+
+
+def _has_tensor_cores(pair: Pair, capability: int) -> bool:
+    if pair.width == _dtypes.FLOAT64:
+        return capability >= _FLOAT64_TENSOR_CORES
+    # TF32 holds any 16-bit number exactly.
+    return pair.width in _dtypes.HALVES or pair.precision in ("default", "high")
+
+
+def _hardware(gpu: jax.Device | None, limit: int | None) -> tuple[int, fitting.Limits]:
     """The compute capability to compile for, and what a launch may use."""
     if gpu is None:  # The least shared memory of any GPU that is supported.
-        capability, limits = _OLDEST_CAPABILITY, model.Limits(128, 100 << 10, limit)
+        capability, limits = _OLDEST_CAPABILITY, fitting.Limits(128, 100 << 10, limit)
     else:
         found = _shim.properties(gpu)
         capability = 10 * found.major + found.minor
-        limits = model.Limits(found.processors, found.shared_bytes, limit)
+        limits = fitting.Limits(found.processors, found.shared_bytes, limit)
     if capability < _OLDEST_CAPABILITY:
         raise RefusedError("the kernels need a GPU of compute capability 8.0 or later")
     try:

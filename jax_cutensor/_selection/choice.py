@@ -1,5 +1,6 @@
 """Chooses the plan for a canonical pair: by the options, the rules, or measurement."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -13,7 +14,7 @@ from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
 from jax_cutensor._routes import RefusedError, cutensor, kernel, xla
 from jax_cutensor._selection import rules, tuning
-from jax_cutensor._selection.decision import Decision
+from jax_cutensor._selection.decision import Contest, Decision
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +47,7 @@ def choose(pair: Pair, options: Options, target: Target) -> Decision:
             raise RefusedError("the program is not for an NVIDIA GPU")
         if target.is_sharded:
             raise RefusedError("it is sharded, outside a shard_map over all mesh axes")
-        if options.route == "cutensor":
-            return _among_cutensor_plans(pair, options, target.gpu, "route='cutensor'")
-        if options.route == "kernel":
-            return Decision(
-                kernel.candidates(pair, target.gpu, options.workspace_limit)[0].plan,
-                "route='kernel'",
-            )
-        return _among_all_routes(pair, options, target.gpu)
+        return _on_one_gpu(pair, options, target.gpu)
     except RefusedError as refusal:
         if options.route == "auto":
             return Decision(xla.Plan(fuse=True), str(refusal))
@@ -63,49 +57,43 @@ def choose(pair: Pair, options: Options, target: Target) -> Decision:
         ) from None
 
 
-def _among_all_routes(pair: Pair, options: Options, gpu: jax.Device | None) -> Decision:
-    if gpu is not None:
+def _on_one_gpu(pair: Pair, options: Options, gpu: jax.Device | None) -> Decision:
+    if options.route == "auto" and gpu is not None:
         _require_cutensor()
-    if not pair.is_static:
-        return Decision(xla.Plan(fuse=True), "its extents are symbolic")
-    if reason := rules.rules_out_xla(pair, options.workspace_limit):
-        return _among_cutensor_plans(pair, options, gpu, reason)
-    if reason := rules.fuses_in_xla(pair):
-        return Decision(xla.Plan(fuse=True), reason)
-    if reason := rules.rules_out_cutensor(pair):
-        return Decision(xla.Plan(), reason)
-
-    def by_rule() -> Decision:
-        reason = rules.favours_cutensor(pair)
-        if reason is None:
-            return Decision(xla.Plan(), "only a measurement could favour cuTENSOR")
-        return _default_plan(pair, options, gpu, reason)
-
-    if gpu is None or not _may_measure(options):
-        return by_rule()
-    return tuning.decide(pair, gpu, options, by_rule, without_xla=None)
-
-
-def _among_cutensor_plans(
-    pair: Pair, options: Options, gpu: jax.Device | None, reason: str
-) -> Decision:
-    by_rule = functools.partial(_default_plan, pair, options, gpu, reason)
+    contest = rules.screen(pair, options)
+    if isinstance(contest, Decision):
+        return contest
+    by_rule = functools.partial(_by_rule, pair, options, gpu)
     if gpu is None or not _may_measure(options) or rules.is_small(pair):
-        return by_rule()
-    return tuning.decide(pair, gpu, options, by_rule, without_xla=reason)
+        return by_rule(contest)
+    return tuning.decide(pair, gpu, options, contest, by_rule)
 
 
-def _default_plan(
-    pair: Pair, options: Options, gpu: jax.Device | None, reason: str
+def _by_rule(
+    pair: Pair, options: Options, gpu: jax.Device | None, contest: Contest
 ) -> Decision:
-    try:
-        return Decision(
-            cutensor.default_plan(pair, gpu, options.workspace_limit), reason
-        )
-    except RefusedError as refusal:
-        if options.route != "auto":
-            raise
-        return Decision(xla.Plan(), str(refusal))
+    limit, reason = options.workspace_limit, contest.without_xla
+    if options.route == "kernel":
+        return Decision(kernel.candidates(pair, gpu, limit)[0].plan, str(reason))
+    if options.route == "cutensor":
+        return Decision(cutensor.default_plan(pair, gpu, limit), str(reason))
+
+    # In order of preference: a kernel near the floor, cuTENSOR, any other kernel, XLA.
+    last_resort = Decision(xla.Plan(), "only a measurement could favour another route")
+    if contest.kernel and gpu is not None:  # A kernel is for one model of GPU.
+        with contextlib.suppress(RefusedError):
+            plan, nominal_ms = kernel.candidates(pair, gpu, limit)[0]
+            if why := reason or rules.favours_kernel(pair, nominal_ms):
+                last_resort = Decision(plan, why)
+                if rules.is_near_the_floor(pair, nominal_ms):
+                    return last_resort
+    if contest.cutensor and (why := reason or rules.favours_cutensor(pair)):
+        try:
+            return Decision(cutensor.default_plan(pair, gpu, limit), why)
+        except RefusedError as refusal:
+            if last_resort.plan.route == "xla":
+                return Decision(xla.Plan(), str(refusal))
+    return last_resort
 
 
 def _may_measure(options: Options) -> bool:

@@ -1,4 +1,8 @@
-"""Lower bounds on the time of a canonical pair, in milliseconds."""
+"""Lower bounds on the time of a canonical pair, in milliseconds.
+
+`speed` is a GPU's memory bandwidth over the nominal one. Arithmetic is never taken to
+be slower than nominal, so that the bounds stay low.
+"""
 
 from jax_cutensor import _dtypes
 from jax_cutensor._pair import Pair
@@ -14,8 +18,8 @@ _HALF_FLOPS_PER_MS = 990e9
 _ACHIEVABLE = 0.92  # A little more of either rate than a copy or a product reaches.
 
 
-def memory_ms(size: int) -> float:
-    return size / (_ACHIEVABLE * NOMINAL_BYTES_PER_MS)
+def memory_ms(size: int, speed: float = 1.0) -> float:
+    return size / (_ACHIEVABLE * NOMINAL_BYTES_PER_MS * speed)
 
 
 def arithmetic_ms(pair: Pair) -> float:
@@ -28,13 +32,13 @@ def arithmetic_ms(pair: Pair) -> float:
     return pair.flops / (_ACHIEVABLE * rate)
 
 
-def floor_ms(pair: Pair) -> float:
+def floor_ms(pair: Pair, speed: float = 1.0) -> float:
     """No route is faster: each tensor is moved once, and each product is taken."""
-    return max(memory_ms(pair.bytes), arithmetic_ms(pair))
+    return max(memory_ms(pair.bytes, speed), arithmetic_ms(pair) / max(speed, 1.0))
 
 
-def xla_floor_ms(pair: Pair) -> float:
+def xla_floor_ms(pair: Pair, speed: float = 1.0) -> float:
     """XLA is no faster: it reads and writes each copy, and then multiplies."""
     # A cast reads half as much as it writes.
     moved = xla.copied_bytes(pair) * (3 if pair.is_mixed else 4) // 2
-    return memory_ms(moved) + floor_ms(pair)
+    return memory_ms(moved, speed) + floor_ms(pair, speed)

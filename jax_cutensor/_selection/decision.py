@@ -1,4 +1,4 @@
-"""The outcome of route selection for one pair."""
+"""The outcomes of route selection for one pair."""
 
 import dataclasses
 
@@ -10,3 +10,16 @@ class Decision:
     plan: Plan
     reason: str
     timings_ms: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Contest:
+    """The routes among which only a measurement can choose with certainty.
+
+    Attributes:
+      without_xla: why XLA is not among them, if it is not.
+    """
+
+    kernel: bool
+    cutensor: bool
+    without_xla: str | None = None

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import functools
+import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,8 @@ import numpy as np
 from jax_cutensor import _dtypes, _shim
 from jax_cutensor._dtypes import DType
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._routes import Plan, cutensor
+from jax_cutensor._routes import Plan, RefusedError, cutensor, kernel
+from jax_cutensor._selection import costs
 
 _BATCH_MS = 2.0  # Long enough that the first launch's latency hardly counts.
 _LOADING_MS = 50.0  # The most that loading a kernel adds to its first run.
@@ -22,6 +24,8 @@ _MOST_RUNS = 16
 _ROUNDS = 3
 
 _UNTUNED: Any = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+_logger = logging.getLogger("jax_cutensor")
 
 
 @contextlib.contextmanager
@@ -35,6 +39,22 @@ def own_configuration(gpu: jax.Device) -> Iterator[None]:
         jax.debug_infs(False),
     ):
         yield
+
+
+@contextlib.contextmanager
+def skipped_on_failure(plan: Plan) -> Iterator[None]:
+    """The user did not ask for this plan, so its failure must not be theirs."""
+    try:
+        yield
+    except (RefusedError, RuntimeError) as error:
+        _logger.debug("Skipping %s: %s", plan, error)
+
+
+def speed(gpu: jax.Device) -> float:
+    """Its memory's bandwidth, over the one that `costs` assumes."""
+    found = _shim.properties(gpu)
+    peak = 2 * found.memory_kilohertz * found.memory_bus_bits / 8  # Twice in a cycle.
+    return peak / costs.NOMINAL_BYTES_PER_MS or 1.0
 
 
 def free_bytes(gpu: jax.Device) -> float:
@@ -85,33 +105,32 @@ def _runs_for(milliseconds: float) -> int:
     return min(_MOST_RUNS, math.ceil(_BATCH_MS / max(milliseconds, 1e-3)))
 
 
-class CutensorBench:
-    """Holds the memory in which cuTENSOR's plans for one pair are timed by events."""
+class Bench:
+    """Holds the memory in which one route's plans for a pair are timed by events."""
 
     def __init__(
-        self, pair: Pair, gpu: jax.Device, plans: Sequence[cutensor.Plan]
+        self, gpu: jax.Device, tensors: Sequence[Tensor], workspace: int
     ) -> None:
-        self._pair, self._ordinal = pair, gpu.local_hardware_id
-        workspace = max(1, *(plan.workspace_bytes for plan in plans))
+        if sum(tensor.bytes for tensor in tensors) + workspace > free_bytes(gpu):
+            raise MemoryError("the GPU has no room for it")
+        self._ordinal = gpu.local_hardware_id
         # Flat, so that pairs of the same sizes share the allocator's executable.
-        flat = [Tensor("i", (t.size,), t.dtype) for t in plans[0].buffers(pair)]
-        self._arrays = _allocate(
-            gpu, [*flat, Tensor("i", (workspace,), np.dtype(np.uint8))], 2
-        )
-        self._memory: Any = (
-            *(x.unsafe_buffer_pointer() for x in self._arrays),
-            workspace,
-        )
+        flat = [Tensor("i", (tensor.size,), tensor.dtype) for tensor in tensors]
+        self._arrays = _allocate(gpu, flat, 2)
+        addresses = [array.unsafe_buffer_pointer() for array in self._arrays]
+        self._memory = (*addresses, 0, 0)
+        if workspace:
+            (scratch,) = _allocate(
+                gpu, [Tensor("i", (workspace,), np.dtype(np.uint8))], 0
+            )
+            self._arrays.append(scratch)
+            self._memory = (*addresses, scratch.unsafe_buffer_pointer(), workspace)
 
-    def milliseconds(self, plan: cutensor.Plan, to_beat: float) -> float:
+    def milliseconds(
+        self, plan: cutensor.Plan | kernel.Plan, pair: Pair, to_beat: float
+    ) -> float:
         """The plan's time, with less care if it is far from `to_beat`."""
-        run = functools.partial(
-            _shim.native.time_plan,
-            self._ordinal,
-            plan.contraction(self._pair),
-            plan.preference,
-            self._memory,
-        )
+        run = functools.partial(plan.time, pair, self._ordinal, self._memory)
         first = run(1)
         if first > 2 * to_beat + _LOADING_MS:
             return first

@@ -1,8 +1,10 @@
 """Measures each pair once: looks in the cache, runs the search, and reports."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import importlib.metadata
+import itertools
 import logging
 import threading
 import time
@@ -11,13 +13,15 @@ from collections.abc import Callable
 import jax
 
 from jax_cutensor import _disk, _shim
+from jax_cutensor._kernels import compiler
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
-from jax_cutensor._routes import RefusedError
-from jax_cutensor._selection import search, store
-from jax_cutensor._selection.decision import Decision
+from jax_cutensor._routes import RefusedError, kernel
+from jax_cutensor._selection import kernel_search, lookahead, rules, search, store
+from jax_cutensor._selection.decision import Contest, Decision
 
 _QUIET_SECONDS = 5.0
+_LOOKAHEAD = 16  # Pairs. It bounds the waste, if they are never lowered.
 
 _logger = logging.getLogger("jax_cutensor")
 _one_at_a_time = threading.Lock()  # Two measurements at once would spoil each other.
@@ -28,15 +32,43 @@ def decide(
     pair: Pair,
     gpu: jax.Device,
     options: Options,
-    by_rule: Callable[[], Decision],
-    *,
-    without_xla: str | None,
+    contest: Contest,
+    by_rule: Callable[[Contest], Decision],
 ) -> Decision:
-    """The cached decision, or else a measured one, or else the rules'.
+    """The cached decision, or else a measured one, or else the rules'."""
+    # Loading NVRTC takes a while, and a cached kernel does not need it.
+    decision = store.load(_key(pair, gpu, options, contest))
+    if decision and _can_emit(decision, pair):
+        return decision
+    if contest.kernel and not kernel.is_available(gpu):
+        if options.route == "kernel":
+            return by_rule(contest)  # It raises, with the reason.
+        contest = dataclasses.replace(contest, kernel=False)
+        if not contest.cutensor:
+            return by_rule(contest)
 
-    Args:
-      without_xla: the reason why XLA is no candidate, if it is not.
-    """
+    key = _key(pair, gpu, options, contest)
+    with _one_at_a_time:
+        if decision := store.load(key):
+            return decision
+        _logger.info("Tuning %s", pair)
+        start = time.perf_counter()
+        if contest.kernel:
+            _start_compiling(pair, gpu, options)
+        try:
+            # We are in the middle of a lowering. A new thread has none of its state.
+            with concurrent.futures.ThreadPoolExecutor(1, "jax_cutensor") as thread:
+                decision = thread.submit(
+                    search.measure, pair, gpu, options, contest
+                ).result()
+        except (RefusedError, MemoryError) as error:
+            ruled = by_rule(contest)
+            decision = Decision(ruled.plan, f"{ruled.reason} (not measured: {error})")
+        _report(decision, time.perf_counter() - start)
+        return store.save(key, decision)
+
+
+def _key(pair: Pair, gpu: jax.Device, options: Options, contest: Contest) -> store.Key:
     key = {
         "pair": str(pair),
         "precision": str(pair.precision),
@@ -44,27 +76,41 @@ def decide(
         "workspace_limit": options.workspace_limit,
         "gpu": gpu.device_kind,
         "cuda": gpu.client.platform_version,
-        "cutensor": _shim.load_cutensor(),
         "jaxlib": _jaxlib_version(),
     }
-    if decision := store.load(key):
-        return decision
-    with _one_at_a_time:
-        if decision := store.load(key):
-            return decision
-        _logger.info("Tuning %s", pair)
-        start = time.perf_counter()
-        try:
-            # We are in the middle of a lowering. A new thread has none of its state.
-            with concurrent.futures.ThreadPoolExecutor(1, "jax_cutensor") as thread:
-                decision = thread.submit(
-                    search.measure, pair, gpu, options, without_xla
-                ).result()
-        except (RefusedError, MemoryError) as error:
-            ruled = by_rule()
-            decision = Decision(ruled.plan, f"{ruled.reason} (not measured: {error})")
-        _report(decision, time.perf_counter() - start)
-        return store.save(key, decision)
+    if options.route != "kernel":
+        key["cutensor"] = _shim.load_cutensor()
+    if contest.kernel:
+        key["kernels"] = True
+    return key
+
+
+def _can_emit(decision: Decision, pair: Pair) -> bool:
+    """A kernel that was chosen may have to be compiled again."""
+    try:
+        if isinstance(decision.plan, kernel.Plan):
+            decision.plan.start_compiling(pair).result()
+    except compiler.MissingNvrtcError:
+        return False
+    return True
+
+
+def _start_compiling(pair: Pair, gpu: jax.Device, options: Options) -> None:
+    """For this pair, and then for some that are likely to be tuned after it."""
+
+    def is_due(later: Pair, later_options: Options) -> bool:
+        contest = rules.screen(later, options)
+        return (
+            later_options == options
+            and isinstance(contest, Contest)
+            and contest.kernel
+            and not rules.is_small(later)
+            and store.load(_key(later, gpu, options, contest)) is None
+        )
+
+    due = (traced[0] for traced in lookahead.take() if is_due(*traced))
+    for each in [pair, *reversed(list(itertools.islice(due, _LOOKAHEAD)))]:
+        kernel_search.prepare(each, gpu, options)
 
 
 @functools.cache

@@ -199,9 +199,14 @@ int cuCtxPushCurrent_v2(intptr_t context) {
 }
 int cuCtxPopCurrent_v2(void*) { return active_devices.pop_back(), kOk; }
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-  // A small Hopper: processors, compute capability, shared memory and a block's share.
   static const std::map<int, int> known = {
-      {16, 2}, {75, 9}, {76, 0}, {81, 228 << 10}, {97, 227 << 10}};
+      {16, 2},          // Processors: few, so that each block takes several tiles.
+      {36, 3'201'000},  // The memory's clock,
+      {37, 6016},       // and its bus.
+      {75, 9},          // Compute capability 9.0.
+      {76, 0},         {81, 228 << 10},  // Shared memory for a processor,
+      {97, 227 << 10},                   // and for a block.
+  };
   return *value = known.contains(attribute) ? known.at(attribute) : 1, kOk;
 }
 int cuStreamCreate(Stream** stream, int) { return *stream = new Stream, kOk; }

@@ -1,0 +1,151 @@
+"""The kernels as candidates. On the stand-in, cuTENSOR's best plan takes 1 ms."""
+
+import functools
+import logging
+
+import jax
+import pytest
+
+from jax_cutensor import _shim, contract, explain, options
+from jax_cutensor._kernels import compiler
+from jax_cutensor._selection import kernel_search, measurement, rules, search, store
+from tests.helpers import (
+    H200,
+    abstract,
+    assert_close,
+    kernel_calls,
+    operands,
+    reference,
+)
+
+SUBSCRIPTS = "asb,ts->atb"
+SHAPES = [(40, 3, 16), (3, 3)]
+TYPES = [abstract(shape, "float64") for shape in SHAPES]
+
+
+def forget():
+    store._remembered.clear()
+    jax.clear_caches()
+
+
+@pytest.fixture
+def tuning(imitation, monkeypatch):
+    monkeypatch.setattr(rules, "_SMALL_MS", 0)
+    monkeypatch.setattr(kernel_search, "_HOPELESS", float("inf"))
+    monkeypatch.setattr(kernel_search, "_SHORTLIST", 2)
+    monkeypatch.setattr(measurement, "race", lambda *_, **__: [1.0, 9.0])
+    imitation.SetLaunchMilliseconds(0.5)
+    forget()
+    yield imitation
+    forget()
+
+
+def step():
+    return explain(SUBSCRIPTS, *TYPES).steps[0]
+
+
+def lower():
+    return jax.jit(functools.partial(contract, SUBSCRIPTS)).lower(*TYPES).as_text()
+
+
+@pytest.mark.parametrize(("ms", "route"), [(0.5, "kernel"), (1.5, "cutensor")])
+def test_the_faster_route_runs(tuning, ms, route):
+    tuning.SetLaunchMilliseconds(ms)
+    assert step().route == route
+    assert {"kernel", "cutensor"} <= {name.split("(")[0] for name in step().timings_ms}
+    assert bool(kernel_calls(lower())) == (route == "kernel")
+    arrays = operands(SHAPES)
+    assert_close(contract(SUBSCRIPTS, *arrays), reference(SUBSCRIPTS, *arrays))
+
+
+def test_a_kernel_must_beat_xla_too(tuning, monkeypatch):
+    monkeypatch.setattr(measurement, "race", lambda *_, **__: [1.0, 0.9])
+    assert (step().route, step().timings_ms["kernel"]) == ("xla", 1.0)
+
+
+def test_cutensor_is_not_timed_against_a_kernel_at_the_floor(tuning, monkeypatch):
+    monkeypatch.setattr(search.costs, "floor_ms", lambda *_: 0.45)
+    plans = tuning.PlansMade()
+    assert step().route == "kernel"
+    assert tuning.PlansMade() == plans
+
+
+def test_a_hopeless_kernel_is_not_timed(tuning, monkeypatch):
+    monkeypatch.setattr(kernel_search, "_HOPELESS", 0)
+    runs = tuning.KernelsRun()
+    assert step().route == "cutensor"
+    assert tuning.KernelsRun() == runs
+
+
+def test_forced_kernels_are_tuned_alone_and_need_no_cutensor(tuning, monkeypatch):
+    monkeypatch.setattr(_shim, "_load", lambda: "cuTENSOR could not be loaded")
+    with options(route="kernel"):
+        assert {name.split("(")[0] for name in step().timings_ms} == {"kernel"}
+        assert "kernel 0.5" in repr(explain(SUBSCRIPTS, *TYPES))
+
+
+def test_a_kernel_that_fails_is_skipped(tuning):
+    tuning.FailOnce(b"cuLaunchKernel")
+    assert step().route == "kernel"
+
+
+def test_a_second_process_measures_nothing_and_needs_no_nvrtc(tuning, request):
+    first, runs = lower(), tuning.KernelsRun()
+    forget()
+    request.getfixturevalue("without_nvrtc")
+    assert lower() == first
+    assert tuning.KernelsRun() == runs
+
+
+def test_a_choice_made_without_nvrtc_does_not_outlast_its_absence(tuning, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "_load", lambda: "missing")
+        assert step().route == "cutensor"
+    assert step().route == "kernel"
+
+
+def test_a_chosen_kernel_that_can_no_longer_be_compiled(tuning, monkeypatch, request):
+    assert step().route == "kernel"
+    request.getfixturevalue("without_nvrtc")
+    monkeypatch.setattr(compiler, "start", lambda *_: compiler.version())
+    assert step().route == "cutensor"
+    with options(route="kernel"), pytest.raises(ValueError, match="pip install"):
+        step()
+
+
+def test_later_pairs_are_compiled_while_the_first_is_tuned(tuning, monkeypatch, caplog):
+    start = compiler.start
+
+    def logged_start(variant, architecture):
+        logging.getLogger("jax_cutensor").info("Starting %s", variant.a_type)
+        return start(variant, architecture)
+
+    def both(state, gate):
+        first = contract(SUBSCRIPTS, state, gate)
+        return first, contract(SUBSCRIPTS, state.astype("f"), gate.astype("f"))
+
+    monkeypatch.setattr(compiler, "start", logged_start)
+    with caplog.at_level(logging.INFO, "jax_cutensor"):
+        jax.jit(both).lower(*TYPES)
+    assert caplog.text.index("Starting float32") < caplog.text.index("Chose")
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "dtype", "route", "reason"),
+    [
+        ("asb,ts->atb", [(3000, 4, 3000), (4, 4)], "float32", "kernel", "copies"),
+        ("asb,atb->st", [(3000, 4, 3000)] * 2, "float64", "kernel", "copies"),
+        ("ikb,kjb->ijb", [(4, 4, 10**7)] * 2, "float32", "kernel", "batch mode"),
+        ("ts,sb->tb", [(4, 4), (4, 2**22)], "complex64", "kernel", "too narrow"),
+        ("is,ts->it", [(2**31 + 5, 2), (2, 2)], "float16", "kernel", "too long"),
+        ("ts,sb->tb", [(4, 4), (4, 2**23)], "float32", "xla", "plain"),
+        ("as,ts->at", [(10**6, 40), (40, 40)], "float64", "xla", "only a measurement"),
+        ("akic,kjcb->ijab", [(90,) * 4] * 2, "float64", "xla", "only a measurement"),
+    ],
+)
+def test_the_rules(imitation, monkeypatch, subscripts, shapes, dtype, route, reason):
+    monkeypatch.setattr(_shim, "properties", lambda gpu: H200)
+    with options(autotune=False):
+        (step,) = explain(subscripts, *(abstract(s, dtype) for s in shapes)).steps
+    assert step.route == route
+    assert reason in step.reason
