@@ -83,7 +83,7 @@ def test_without_a_gpu_it_says_what_one_would_do(monkeypatch):
     monkeypatch.setattr(_shim, "local_gpu", lambda: None)
     (step,) = explain(*APPLY).steps
     assert (step.route, step.timings_ms) == ("xla", {})
-    assert "the rules say cutensor" in step.reason
+    assert "the rules say kernel" in step.reason
     with options(route="cutensor", workspace_limit=10**6):
         (step,) = explain(*APPLY).steps
     assert (step.route, step.workspace_bytes) == ("cutensor", 10**6)

@@ -89,10 +89,9 @@ def test_a_kernel_that_fails_is_skipped(tuning):
     assert step().route == "kernel"
 
 
-def test_a_second_process_measures_nothing_and_needs_no_nvrtc(tuning, request):
+def test_a_second_process_measures_nothing_and_emits_the_same(tuning):
     first, runs = lower(), tuning.KernelsRun()
     forget()
-    request.getfixturevalue("without_nvrtc")
     assert lower() == first
     assert tuning.KernelsRun() == runs
 
@@ -107,24 +106,56 @@ def test_a_choice_made_without_nvrtc_does_not_outlast_its_absence(tuning, monkey
 def test_a_chosen_kernel_that_can_no_longer_be_compiled(tuning, monkeypatch, request):
     assert step().route == "kernel"
     request.getfixturevalue("without_nvrtc")
-    monkeypatch.setattr(compiler, "start", lambda *_: compiler.version())
+    monkeypatch.setattr(compiler, "image", lambda *_: compiler.version())
     assert step().route == "cutensor"
     with options(route="kernel"), pytest.raises(ValueError, match="pip install"):
         step()
 
 
-def test_later_pairs_are_compiled_while_the_first_is_tuned(tuning, monkeypatch, caplog):
-    start = compiler.start
+@pytest.mark.parametrize("autotune", [False, True])
+def test_kernels_that_do_not_compile_fail_only_their_own_route(
+    tuning, monkeypatch, autotune
+):
+    def fail(*_):
+        raise RuntimeError("NVRTC_ERROR_BUILTIN_OPERATION_FAILURE")
 
-    def logged_start(variant, architecture):
+    monkeypatch.setattr(compiler, "image", fail)
+    monkeypatch.setattr(rules, "favours_kernel", lambda *_: "it is favoured")
+    batch_innermost = "ikb,kjb->ijb", *[abstract((4, 4, 64))] * 2
+    with options(autotune=autotune):
+        (only,) = explain(*batch_innermost).steps
+        assert (only.route, "NVRTC_ERROR" in only.reason) == ("xla", True)
+        assert step().route == "cutensor"
+        with options(route="kernel"), pytest.raises(ValueError, match="NVRTC_ERROR"):
+            step()
+
+
+def test_a_kernel_stays_when_cutensor_fails(tuning):
+    tuning.FailOnce(b"cutensorContract")
+    assert step().route == "kernel"
+
+
+def test_exports_and_jobs_of_several_processes_hold_no_kernel(imitation, monkeypatch):
+    product = jax.jit(functools.partial(contract, "ikb,kjb->ijb"))
+    types = [abstract((4, 4, 10**7))] * 2
+    with options(autotune=False):
+        assert kernel_calls(product.lower(*types).as_text())
+        exported = jax.export.export(product, platforms=["cuda"])(*types)
+        assert not kernel_calls(exported.mlir_module())
+        jax.clear_caches()
+        monkeypatch.setattr(jax, "process_count", lambda: 2)
+        assert not kernel_calls(product.lower(*types).as_text())
+
+
+def test_later_pairs_are_compiled_while_the_first_is_tuned(tuning, monkeypatch, caplog):
+    def log(variant, architecture):
         logging.getLogger("jax_cutensor").info("Starting %s", variant.a_type)
-        return start(variant, architecture)
 
     def both(state, gate):
         first = contract(SUBSCRIPTS, state, gate)
         return first, contract(SUBSCRIPTS, state.astype("f"), gate.astype("f"))
 
-    monkeypatch.setattr(compiler, "start", logged_start)
+    monkeypatch.setattr(compiler, "prefetch", log)
     with caplog.at_level(logging.INFO, "jax_cutensor"):
         jax.jit(both).lower(*TYPES)
     assert caplog.text.index("Starting float32") < caplog.text.index("Chose")
@@ -149,3 +180,7 @@ def test_the_rules(imitation, monkeypatch, subscripts, shapes, dtype, route, rea
         (step,) = explain(subscripts, *(abstract(s, dtype) for s in shapes)).steps
     assert step.route == route
     assert reason in step.reason
+
+    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+    (imagined,) = explain(subscripts, *(abstract(s, dtype) for s in shapes)).steps
+    assert imagined.reason.endswith(f"the rules say {route}: {step.reason}")

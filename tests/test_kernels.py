@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from jax_cutensor import _dtypes, _shim, contract, explain, options
-from jax_cutensor._kernels import launch, search
+from jax_cutensor._kernels import fitting, launch, search
 from jax_cutensor._kernels.product import Product
 from jax_cutensor._kernels.tiling import Tiling
 from jax_cutensor._pair import Pair, Tensor
@@ -85,28 +85,29 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(metafunc.config.getoption("--kernel-seeds")))
 
 
-def tilings(pair, on_tensor_cores):
-    """All that the search visits, from the likeliest."""
-    _, limits = kernel._hardware(_shim.local_gpu(), None)
-    return search.drafts(Product.of(pair), limits, on_tensor_cores)
+def hardware():
+    return kernel.hardware_of(_shim.local_gpu())
 
 
 def plan_of(tiling, **changes):
-    capability, _ = kernel._hardware(_shim.local_gpu(), None)
-    return kernel.Plan(dataclasses.replace(tiling, **changes), f"sm_{capability}")
+    return kernel.Plan(dataclasses.replace(tiling, **changes), hardware().architecture)
 
 
 def test_random_pairs_under_random_tilings(seed):
     rng = random.Random(seed)
     pair = draw_pair(rng)
-    capability, _ = kernel._hardware(_shim.local_gpu(), None)
-    drafts = tilings(
-        pair, rng.random() < 0.6 and kernel._has_tensor_cores(pair, capability)
+    _, capability, processors, shared_bytes = hardware()
+    drafts = search.drafts(
+        Product.of(pair),
+        fitting.Limits(processors, shared_bytes, None),
+        on_tensor_cores=rng.random() < 0.6
+        and kernel._has_tensor_cores(pair, capability),
     )
     # Mostly not the best, whose tile would often hold all of so small a pair.
     chosen = drafts[int(len(drafts) * 0.8 * rng.random() ** 2)]
     _, tiling = rng.choice(list(chosen.exactly()))
-    check(pair, plan_of(tiling, chunks=rng.choice([1, tiling.chunks, tiling.chunks])))
+    is_alone = tiling.stages > 1 and rng.random() < 0.3
+    check(pair, plan_of(tiling, chunks=1 if is_alone else tiling.chunks))
 
 
 def pair_of(subscripts, extents, dtype):
@@ -151,7 +152,7 @@ def test_overlapping_tiles_count_each_term_once(on_tensor_cores):
 def test_64_bit_offsets(monkeypatch):
     monkeypatch.setattr(launch, "_NARROW_REACH", 0)
     pair = pair_of("abc,db->cda", {"a": 9, "b": 5, "c": 77, "d": 3}, "float64")
-    plan = kernel.candidates(pair, _shim.local_gpu(), None)[0].plan
+    plan = kernel.candidates(pair, hardware(), None)[0].plan
     assert plan.launch(pair).variant.has_wide_offsets
     check(pair, plan)
 
@@ -189,14 +190,39 @@ def test_derivatives_under_vmap():
     assert_close(gradients(contract)(*arrays), gradients(jnp.einsum)(*arrays))
 
 
+def test_inside_shard_map():
+    mesh = jax.make_mesh((1,), ("x",), devices=[_shim.local_gpu()])
+    local = functools.partial(contract, "asb,ts->atb")
+    product = jax.shard_map(
+        local, mesh=mesh, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x")
+    )
+    state, gate = operands([(5, 3, 8), (2, 3)])
+    arrays = jax.device_put(state, jax.NamedSharding(mesh, jax.P("x"))), gate
+    assert kernel_calls(jax.jit(product).lower(*arrays).as_text())
+    assert_close(jax.jit(product)(*arrays), reference("asb,ts->atb", state, gate))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_tiling_that_was_chosen_for_a_far_larger_pair(dtype):
+    def pair(rows):
+        return pair_of("ak,kn->an", {"a": rows, "k": 299, "n": 271}, dtype)
+
+    tiling = kernel.candidates(pair(2**20), kernel.NOMINAL, None)[0].plan.tiling
+    check(
+        pair(max(300, tiling.tile[0] + 1)),
+        plan_of(tiling, chunks=1, stages=max(2, tiling.stages)),
+    )
+
+
 def test_scalars():
     assert contract(",->", np.float32(3), np.float32(4)) == 12
 
 
-@pytest.mark.parametrize("limit", [0, 200])
-def test_workspace_limit_bounds_the_partial_sums(limit):
-    arrays = operands([(3, 40_000), (3, 40_000)])
-    assert explain("ik,jk", *arrays).steps[0].workspace_bytes > 100
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("limit", [0, 100])
+def test_workspace_limit_bounds_the_partial_sums(limit, dtype):
+    arrays = operands([(3, 40_000), (3, 40_000)], dtype)
+    assert explain("ik,jk", *arrays).steps[0].workspace_bytes > 0
     with options(workspace_limit=limit):
         assert explain("ik,jk", *arrays).steps[0].workspace_bytes <= limit
         assert_close(contract("ik,jk", *arrays), reference("ik,jk", *arrays))
@@ -217,7 +243,7 @@ def test_threads_share_a_kernel():
 
 def test_buffers_of_other_sizes_are_refused():
     pair = pair_of("ab,bc->ac", {"a": 40, "b": 3, "c": 2}, "float32")
-    plan = kernel.candidates(pair, _shim.local_gpu(), None)[0].plan
+    plan = kernel.candidates(pair, hardware(), None)[0].plan
     with pytest.raises((RuntimeError, ValueError), match="buffers of other sizes"):
         plan.emit(
             pair, jnp.ones((39, 3), "f"), jnp.ones((3, 2), "f"), ""

@@ -1,11 +1,17 @@
-"""The route that `auto` takes when it does not measure."""
+"""The route that `auto` takes when it does not measure, and has no kernels."""
 
 import functools
 
 import pytest
 
 from jax_cutensor import _shim, contract, explain
+from jax_cutensor._routes import RefusedError, kernel
 from tests.helpers import abstract, cuda_program, custom_calls
+
+
+def refuse(*_):
+    raise RefusedError("there are no kernels")
+
 
 SHUFFLED = "abcdefghijklmnopqrst,Xk->tXrpnljhfdbsqomigeca"
 
@@ -43,7 +49,7 @@ SHUFFLED = "abcdefghijklmnopqrst,Xk->tXrpnljhfdbsqomigeca"
             [(4, 4, 10**7)] * 2,
             "float32",
             "xla",
-            "only a measurement",
+            "no kernels",
         ),
         ("ikb,kjb->ijb", [(900, 900, 16)] * 2, "float64", "xla", "mode is innermost"),
         (
@@ -51,13 +57,14 @@ SHUFFLED = "abcdefghijklmnopqrst,Xk->tXrpnljhfdbsqomigeca"
             [(3000, 4, 3000), (4, 4)],
             "float32",
             "xla",
-            "only a measurement",
+            "no kernels",
         ),
         ("akic,kjcb->ijab", [(90,) * 4] * 2, "float64", "xla", "only a measurement"),
     ],
 )
 def test_auto(subscripts, shapes, dtype, route, reason, monkeypatch):
     monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+    monkeypatch.setattr(kernel, "candidates", refuse)
     operands = [abstract(shape, dtype) for shape in shapes]
     (step,) = explain(subscripts, *operands, precision="default").steps
     assert f"the rules say {route}" in step.reason

@@ -16,7 +16,7 @@ from jax_cutensor._kernels.layout import Layout
 from jax_cutensor._kernels.product import Product
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._routes import RefusedError, kernel
-from tests.helpers import H200, abstract, cuda_program, kernel_calls
+from tests.helpers import H200, abstract, cuda_program, kernel_calls, output_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC needs Linux")
 
@@ -25,14 +25,15 @@ CASES = [
     for path in sorted(Path(case.__file__).with_name("cases").glob("*.json"))
     for each in case.load(path)
 ]
-GPU = object()
+GPU = kernel.NOMINAL
 
 
 @pytest.fixture(autouse=True)
-def _plan_for_an_h200(monkeypatch):
-    monkeypatch.setattr(_shim, "properties", lambda gpu: H200)
+def _as_in_a_new_process(monkeypatch):
     monkeypatch.setattr(_shim, "local_gpu", lambda: None)
-    compiler.start.cache_clear()
+    compiler._image.cache_clear()
+    yield
+    compiler._image.cache_clear()
 
 
 def pair_of(subscripts, shapes, dtypes, precision="default"):
@@ -59,7 +60,7 @@ def test_every_candidate_fits_the_gpu_and_covers_the_pair(each):
         shared, variant = launch.grid.shared_bytes, launch.variant
         assert shared == Layout(product, tiling).footprint().shared_bytes(tiling.stages)
         assert tiling.blocks_per_processor * (shared + 3072) <= H200.shared_bytes
-        assert len(launch.geometry) + 32 <= 4096
+        assert len(launch.geometry) == 3584  # As the kernels assert.
         assert 0 < launch.grid.blocks < 2**31
 
         tile = dict(zip(product.extents, tiling.tile, strict=True))
@@ -135,11 +136,13 @@ def test_padding_parts_the_lanes_that_would_share_a_bank():
     ],
 )
 @pytest.mark.parametrize(
-    ("gpu", "start"), [(GPU, b"\x7fELF"), (None, b"//")], ids=["cubin", "ptx"]
+    ("gpu", "start"),
+    [(GPU, b"\x7fELF"), (kernel._PORTABLE, b"//")],
+    ids=["cubin", "ptx"],
 )
 def test_nvrtc_compiles_them(subscripts, shapes, dtypes, gpu, start):
     pair = pair_of(subscripts, shapes, dtypes)
-    assert best(pair, gpu).start_compiling(pair).result().startswith(start)
+    assert best(pair, gpu).image(pair).startswith(start)
 
 
 def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(
@@ -150,8 +153,8 @@ def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(
     monkeypatch.setattr(compiler, "_compile", lambda *_: compiled.append(1) or b"code")
 
     def in_a_new_process():
-        compiler.start.cache_clear()
-        return plan.start_compiling(pair).result(), len(compiled)
+        compiler._image.cache_clear()
+        return plan.image(pair), len(compiled)
 
     assert in_a_new_process() == (b"code", 1)
     with monkeypatch.context() as patch:
@@ -160,7 +163,23 @@ def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(
     (path,) = tuning_cache.glob("kernels/*")
     path.write_bytes(path.read_bytes()[:-1])
     assert in_a_new_process() == (b"code", 2)
-    compiler.start.cache_clear()
+
+
+def test_a_process_does_not_wait_at_exit_for_kernels_that_it_never_needed():
+    code = """
+    import threading, time
+    from jax_cutensor._kernels import compiler
+    compiler._processors = threading.Semaphore(1)
+    compiler._image = lambda *_: (time.sleep(0.5), print("compiled"))
+    for variant in range(20):
+        compiler.prefetch(variant, "sm_90")
+    """
+    assert 1 <= output_of(code).count("compiled") < 10
+
+
+def test_an_nvrtc_that_is_newer_than_jax_s_cuda_is_refused(monkeypatch):
+    monkeypatch.setattr(_shim, "cuda_version", lambda: 11)
+    assert "JAX is for CUDA 11" in compiler._load.__wrapped__()
 
 
 def lowered(operands, **keywords):
@@ -187,13 +206,12 @@ def test_what_the_kernels_cannot_serve(monkeypatch):
     with options(route="kernel"), pytest.raises(ValueError, match="symbolic"):
         jax.export.export(product, platforms=["cuda"])(abstract((n, 3)), operands[1])
 
-    pair = pair_of("ij,jk->ik", [(41, 3), (3, 2)], ["float32"] * 2)
     for major, reason in [(7, r"capability 8\.0"), (99, "older than this GPU")]:
         monkeypatch.setattr(
             _shim, "properties", lambda _, n=major: H200._replace(major=n)
         )
         with pytest.raises(RefusedError, match=reason):
-            best(pair)
+            kernel.hardware_of(object())
 
 
 def test_without_nvrtc_the_error_names_the_command(without_nvrtc):

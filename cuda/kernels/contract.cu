@@ -12,7 +12,6 @@
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
     contract(const char* a, const char* b, char* out, char* partials,
              const __grid_constant__ Geometry geometry) {
-  __shared__ Origin origins[2 * Walk::kBatch];
   char* shared = DynamicSharedMemory();
   auto* terms = reinterpret_cast<Term*>(shared);
   char* staging = shared + geometry.staging_start;
@@ -23,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
     return shared + geometry.b_start + step % kStages * geometry.b_stage;
   };
 
-  Walk walk(geometry, origins);
+  Walk walk(geometry);
   TileCopy<kBytesA, kCopiesA> a_copy(geometry, geometry.a_copy);
   TileCopy<kBytesB, kCopiesB> b_copy(geometry, geometry.b_copy);
   auto load = [&](uint32_t step) {
@@ -31,26 +30,31 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
       a_copy.Load(a_tile(step), a + walk[step].a);
       b_copy.Load(b_tile(step), b + walk[step].b);
     }
-    CloseCopyGroup();
   };
 
   // Loads start first, so that the rest of the preparation hides their latency.
-  __syncthreads();
-  if (kIsResident)
-    LoadOnce<kBytesB>(geometry, geometry.b_copy, b_tile(0), b + walk[0].b);
+  constexpr int kAhead = kStages > 1 ? kStages - 1 : 1;
 #pragma unroll 1
-  for (int step = 0; step < kStages - 1; ++step) load(step);
+  for (int step = 0; step < kAhead; ++step) {
+    load(step);
+    if (kIsResident && step == 0) {
+      LoadOnce<kBytesB>(geometry, geometry.b_copy, b_tile(0), b + walk[0].b);
+    }
+    CloseCopyGroup();
+  }
   ListTerms(geometry, terms);
   Products<kOnTensorCores, Real> products(geometry);
   TileCopy<kBytesOut, kCopiesOut> out_copy(geometry, geometry.out_copy);
-  if (kIsSplit) out = partials + walk.chunk() * geometry.out_size * sizeof(Sum);
+  if (kIsSplit)
+    out = partials + ChunkOfBlock(geometry) * geometry.out_size * sizeof(Sum);
 
 #pragma unroll 1
   for (uint32_t step = 0; step < walk.steps(); ++step) {
     // After this, the step's tiles have arrived, and nobody reads the last step's.
-    AwaitCopyGroups<kStages - 2>();
+    AwaitCopyGroups<kAhead - 1>();
     __syncthreads();
-    load(step + kStages - 1);
+    load(step + kAhead);
+    CloseCopyGroup();
     walk.LookAhead(step);
 
     const Origin& origin = walk[step];

@@ -88,3 +88,5 @@ struct Geometry {
   Axis axes[31];
   Digit digits[80];
 };
+
+static_assert(sizeof(Geometry) == 3584, "geometry.py packs as many bytes");

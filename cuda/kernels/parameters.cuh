@@ -13,7 +13,8 @@ constexpr bool kConjugateA = CONJUGATE_A, kConjugateB = CONJUGATE_B;
 
 constexpr int kThreads = THREADS;
 constexpr int kBlocksPerProcessor = BLOCKS_PER_PROCESSOR;
-constexpr int kStages = STAGES;  // Tiles of an operand that shared memory holds.
+// The tiles of an operand that shared memory holds. With one, a block takes only one.
+constexpr int kStages = STAGES;
 
 // Each thread holds this many sums. On tensor cores, both are even.
 constexpr int kRows = ROWS, kColumns = COLUMNS;

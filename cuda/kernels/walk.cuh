@@ -11,23 +11,43 @@ struct Origin {
   bool ends_sum;
 };
 
-class Walk {
- public:
-  static constexpr uint32_t kBatch = 32;  // Origins that are found at once.
+inline Origin OriginOf(const Geometry& geometry, uint32_t tile) {
+  Origin origin = {};
+#pragma unroll 1
+  for (uint32_t i = 0; i < geometry.axis_count; ++i) {
+    const Axis& axis = geometry.axes[i];
+    uint64_t wanted = uint64_t{tile % axis.tiles} * axis.step;
+    uint64_t index = wanted < axis.last ? wanted : axis.last;
+    origin.a += index * axis.a;
+    origin.b += index * axis.b;
+    origin.out += index * axis.out;
+    origin.first_term += static_cast<uint32_t>(wanted - index) * axis.terms;
+    tile /= axis.tiles;
+  }
+  return origin;
+}
 
-  // `origins` is in shared memory. They may be read after the next barrier.
-  Walk(const Geometry& geometry, Origin (&origins)[2 * kBatch])
-      : geometry_(geometry), origins_(origins), chunk_(blockIdx.x / geometry.groups) {
-    uint32_t units = (geometry.units - chunk_ - 1) / geometry.chunks + 1;
+inline uint32_t ChunkOfBlock(const Geometry& geometry) {
+  return blockIdx.x / geometry.groups;
+}
+
+inline uint32_t FirstUnitOfBlock(const Geometry& geometry) {
+  return blockIdx.x % geometry.groups * geometry.units + ChunkOfBlock(geometry);
+}
+
+// Many tiles. One warp finds their origins, a batch ahead, and leaves them for all.
+class LongWalk {
+ public:
+  explicit LongWalk(const Geometry& geometry) : geometry_(geometry) {
+    uint32_t units =
+        (geometry.units - ChunkOfBlock(geometry) - 1) / geometry.chunks + 1;
     steps_ = units * geometry.tiles_per_unit;
     Find(0);
+    __syncthreads();
   }
 
-  uint32_t chunk() const { return chunk_; }
   uint32_t steps() const { return steps_; }
-  const Origin& operator[](uint32_t step) const {
-    return origins_[step % (2 * kBatch)];
-  }
+  const Origin& operator[](uint32_t step) const { return Slot(step); }
 
   // Call this at each step, once no thread still reads an earlier step's origin.
   void LookAhead(uint32_t step) {
@@ -35,36 +55,41 @@ class Walk {
   }
 
  private:
-  void Find(uint32_t first) {
-    uint32_t step = first + threadIdx.x;
-    if (threadIdx.x < kBatch && step < steps_) {
-      origins_[step % (2 * kBatch)] = OriginOf(step);
-    }
+  static constexpr uint32_t kBatch = 32;
+
+  static Origin& Slot(uint32_t step) {
+    __shared__ Origin origins[2 * kBatch];
+    return origins[step % (2 * kBatch)];
   }
 
-  Origin OriginOf(uint32_t step) const {
-    uint32_t per_unit = geometry_.tiles_per_unit;
-    uint32_t unit = blockIdx.x % geometry_.groups * geometry_.units + chunk_ +
-                    step / per_unit * geometry_.chunks;
-    uint32_t tile = unit * per_unit + step % per_unit;
-
-    Origin origin = {};
+  void Find(uint32_t first) {
+    uint32_t step = first + threadIdx.x, per_unit = geometry_.tiles_per_unit;
+    if (threadIdx.x >= kBatch || step >= steps_) return;
+    uint32_t unit = FirstUnitOfBlock(geometry_) + step / per_unit * geometry_.chunks;
+    Origin origin = OriginOf(geometry_, unit * per_unit + step % per_unit);
     origin.ends_sum = kIsSplit ? step + 1 == steps_ : (step + 1) % per_unit == 0;
-#pragma unroll 1
-    for (uint32_t i = 0; i < geometry_.axis_count; ++i) {
-      const Axis& axis = geometry_.axes[i];
-      uint64_t wanted = uint64_t{tile % axis.tiles} * axis.step;
-      uint64_t index = wanted < axis.last ? wanted : axis.last;
-      origin.a += index * axis.a;
-      origin.b += index * axis.b;
-      origin.out += index * axis.out;
-      origin.first_term += static_cast<uint32_t>(wanted - index) * axis.terms;
-      tile /= axis.tiles;
-    }
-    return origin;
+    Slot(step) = origin;
   }
 
   const Geometry& geometry_;
-  Origin* origins_;
-  uint32_t chunk_, steps_;
+  uint32_t steps_;
 };
+
+// One tile. The GPU starts blocks in order, so memory is then swept in order too, which
+// makes it a tenth faster than under blocks that drift apart.
+class SingleStep {
+ public:
+  explicit SingleStep(const Geometry& geometry)
+      : origin_(OriginOf(geometry, FirstUnitOfBlock(geometry))) {
+    origin_.ends_sum = true;
+  }
+
+  uint32_t steps() const { return 1; }
+  const Origin& operator[](uint32_t) const { return origin_; }
+  void LookAhead(uint32_t) {}
+
+ private:
+  Origin origin_;
+};
+
+using Walk = If<kStages == 1, SingleStep, LongWalk>;

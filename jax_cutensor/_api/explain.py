@@ -117,7 +117,9 @@ def _decide(pair: Pair, target: Target) -> Decision:
     options = current_options()
     if target.is_cuda:
         return choose(pair, options, target)
-    on_gpu = choose(pair, options, dataclasses.replace(target, is_cuda=True))
+    on_gpu = choose(
+        pair, options, dataclasses.replace(target, is_cuda=True, is_imagined=True)
+    )
     if options.route != "auto":
         return on_gpu
     reason = f"no GPU here; on one, the rules say {on_gpu.plan.route}: {on_gpu.reason}"

@@ -1,12 +1,14 @@
 """Compiles the kernels with NVRTC, once for each variant: in memory and on disk."""
 
-import concurrent.futures
+import contextlib
 import functools
 import hashlib
 import importlib
 import logging
 import os
+import threading
 import time
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,11 @@ _MAIN_SOURCE = "contract.cu"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 _logger = logging.getLogger("jax_cutensor")
+# One is left free, as a measurement may be under way.
+_processors = threading.Semaphore(max(1, (os.cpu_count() or 1) - 1))
+_locks: "weakref.WeakValueDictionary[object, threading.Lock]" = (
+    weakref.WeakValueDictionary()
+)
 
 
 class MissingNvrtcError(RuntimeError):
@@ -36,9 +43,11 @@ def _load() -> Any:
     """The bindings, or why they did not load. Searching again would be slow."""
     try:
         bindings = importlib.import_module("cuda.bindings.nvrtc")
-        bindings.nvrtcVersion()
+        _, major, _ = bindings.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:
         return str(error).partition("\n")[0]
+    if major > _shim.cuda_version():  # The driver may refuse what it compiles.
+        return f"it is for CUDA {major}, but JAX is for CUDA {_shim.cuda_version()}"
     return bindings
 
 
@@ -67,20 +76,27 @@ def knows(capability: int) -> bool:
     return capability in _call("nvrtcGetSupportedArchs")[0]
 
 
-@functools.cache
-def _compilers() -> concurrent.futures.Executor:
-    """They leave a processor free, as a measurement may be under way."""
-    workers = max(1, len(os.sched_getaffinity(0)) - 1)
-    return concurrent.futures.ThreadPoolExecutor(workers, "jax_cutensor_nvrtc")
+@functools.lru_cache(maxsize=1024)
+def prefetch(variant: Variant, architecture: str) -> None:
+    """Compiles in the background, so that `image` may not have to."""
+
+    def work() -> None:
+        # Whoever needs the image will meet the error again. Nobody does after an exit.
+        with _processors, contextlib.suppress(RuntimeError):
+            if threading.main_thread().is_alive():
+                image(variant, architecture)
+
+    threading.Thread(target=work, name="jax_cutensor_nvrtc").start()
+
+
+def image(variant: Variant, architecture: str) -> bytes:
+    """A cubin for an architecture such as `sm_90`, or PTX for one like `compute_80`."""
+    with _locks.setdefault((variant, architecture), threading.Lock()):
+        return _image(variant, architecture)
 
 
 @functools.lru_cache(maxsize=1024)
-def start(variant: Variant, architecture: str) -> concurrent.futures.Future[bytes]:
-    """A cubin for an architecture such as `sm_90`, or PTX for one like `compute_80`."""
-    return _compilers().submit(_image, variant, architecture, _disk.folder())
-
-
-def _image(variant: Variant, architecture: str, folder: Path) -> bytes:
+def _image(variant: Variant, architecture: str) -> bytes:
     options = [f"--gpu-architecture={architecture}", "--std=c++17"]
     options.append("--device-as-default-execution-space")
     options += [f"-D{name}={value}" for name, value in variant.macros().items()]
@@ -88,7 +104,7 @@ def _image(variant: Variant, architecture: str, folder: Path) -> bytes:
     # Any driver of one major version loads a cubin, so finding one needs no NVRTC.
     maker = _shim.cuda_version() if is_cubin else version()
     key = hashlib.sha256(repr((maker, options, sources())).encode())
-    path = folder / "kernels" / key.hexdigest()
+    path = _disk.folder() / "kernels" / key.hexdigest()
 
     def checksum(content: bytes) -> bytes:
         return hashlib.sha256(key.digest() + content).digest()

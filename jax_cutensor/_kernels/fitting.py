@@ -12,7 +12,7 @@ from jax_cutensor._kernels.tiling import Tiling
 
 _REGISTERS = 65536
 _MOST_REGISTERS = 248
-_MOST_THREADS = 1024  # On a processor. More would leave too few registers.
+_MOST_THREADS = 1280  # On a processor. More would leave too few registers.
 _RESERVED_SHARED_BYTES = 3072  # The walk's origins, and what the driver keeps.
 _LONGEST_FLOAT32_SUM = 2048  # Additions in series, beyond which rounding adds up.
 _PADDINGS = (0.5, 0.15, 0.0)
@@ -32,6 +32,16 @@ class Estimate(NamedTuple):
     tiling: Tiling
 
 
+class _Way(NamedTuple):
+    """Quicker to make than a whole tiling."""
+
+    cycles: float
+    tiling: Tiling
+    together: int
+    stages: int
+    chunks: int
+
+
 class Draft(NamedTuple):
     """A tiling that is yet to be laid out in shared memory, and to be scheduled."""
 
@@ -44,34 +54,41 @@ class Draft(NamedTuple):
     fewest_chunks: int
     most_chunks: int
 
+    @property
+    def is_accurate(self) -> bool:
+        """Whether the workspace has room to split the sum as finely as it needs."""
+        return self.fewest_chunks <= self.most_chunks
+
     def roughly(self) -> float | None:
         """A quick and optimistic estimate of its cycles, if it may fit."""
         footprint = self.traffic.ideal_footprint(self.product, self.tiling)
-        ways = self._schedules(self.tiling, footprint, (2, 3), (1, 8))
-        return min((way[0] for way in ways), default=None)
+        ways = self._schedules(self.tiling, footprint, (1, 2, 3), (1, 8))
+        return min((way.cycles for way in ways), default=None)
 
     def exactly(self) -> Iterator[Estimate]:
-        """The best way with the result staged, and the best without."""
-        for is_staged in {True, self.tiling.is_staged}:
-            ways = []
-            for padding in _PADDINGS:
-                tiling = dataclasses.replace(
-                    self.tiling, is_staged=is_staged, padding=padding
-                )
-                footprint = Layout(self.product, tiling).footprint()
-                found = self._schedules(tiling, footprint, (2, 3, 4), _WAVES)
-                ways += [(*way, tiling) for way in found]
-                ideal = self.traffic.ideal_footprint(self.product, tiling)
-                if self._together(tiling, footprint, 2) == self._together(
-                    tiling, ideal, 2
-                ):
-                    break
-            if ways:
-                cycles, together, stages, chunks, tiling = min(ways, key=lambda w: w[0])
+        """The best way with the result staged and without, in one step and in many."""
+        for is_staged in sorted({True, self.tiling.is_staged}):
+            best: dict[bool, _Way] = {}
+            for way in self._laid_out(is_staged):
+                rival = best.setdefault(way.stages == 1, way)
+                if way.cycles < rival.cycles:
+                    best[way.stages == 1] = way
+            for cycles, tiling, together, stages, chunks in best.values():
                 tiling = dataclasses.replace(
                     tiling, blocks_per_processor=together, stages=stages, chunks=chunks
                 )
                 yield Estimate(cycles, tiling)
+
+    def _laid_out(self, is_staged: bool) -> Iterator[_Way]:
+        for padding in _PADDINGS:
+            tiling = dataclasses.replace(
+                self.tiling, is_staged=is_staged, padding=padding
+            )
+            footprint = Layout(self.product, tiling).footprint()
+            yield from self._schedules(tiling, footprint, (1, 2, 3, 4), _WAVES)
+            ideal = self.traffic.ideal_footprint(self.product, tiling)
+            if self._together(tiling, footprint, 2) == self._together(tiling, ideal, 2):
+                return  # Less padding would make room for no more blocks.
 
     def _chunks(self, together: int, waves: int) -> int:
         """Those that fill the GPU that many times over."""
@@ -81,9 +98,11 @@ class Draft(NamedTuple):
 
     def _together(self, tiling: Tiling, footprint: Footprint, stages: int) -> int:
         """The blocks that fit on a processor at once."""
-        registers = model.registers(tiling, self.traffic, self.share)
+        registers = model.registers(tiling, self.traffic, self.share, stages)
         shared = footprint.shared_bytes(stages) + _RESERVED_SHARED_BYTES
-        return (registers <= _MOST_REGISTERS) * min(
+        if registers > _MOST_REGISTERS:
+            return 0
+        return min(
             self.limits.shared_bytes // (-(-shared // 128) * 128),
             _REGISTERS // (tiling.threads * registers),
             _MOST_THREADS // tiling.threads,
@@ -95,24 +114,24 @@ class Draft(NamedTuple):
         footprint: Footprint,
         stage_counts: tuple[int, ...],
         wave_counts: tuple[int, ...],
-    ) -> Iterator[tuple[float, int, int, int]]:
-        """Cycles, blocks together, stages and chunks."""
+    ) -> Iterator[_Way]:
         costs = model.Costs(self.product, tiling, self.traffic, self.share, footprint)
         for stages in stage_counts:
-            if together := self._together(tiling, footprint, stages):
-                waves = (1,) if tiling.is_split else wave_counts
-                for chunks in sorted({self._chunks(together, n) for n in waves}):
-                    cycles = costs.cycles(
-                        self.limits.processors, together, stages, chunks
-                    )
-                    yield cycles, together, stages, chunks
+            together = self._together(tiling, footprint, stages)
+            if not together or (stages == 1 and self.traffic.tiles.terms > 1):
+                continue
+            waves = (1,) if tiling.is_split else wave_counts
+            counts = {self._chunks(together, n) for n in waves}
+            for chunks in [self.most_chunks] if stages == 1 else sorted(counts):
+                cycles = costs.cycles(self.limits.processors, together, stages, chunks)
+                yield _Way(cycles, tiling, together, stages, chunks)
 
 
 def with_other_chunks(
     product: Product, tiling: Tiling, processors: int
 ) -> list[Tiling]:
     """A split sum keeps its own, on which its accuracy and its workspace depend."""
-    if tiling.is_split:
+    if tiling.is_split or tiling.stages == 1:
         return []
     tile = dict(zip(product.extents, tiling.tile, strict=True))
     groups, units = tiling.groups_and_units(product.sides(product.counts(tile)))
@@ -135,6 +154,11 @@ def draft(
         return None
     traffic = model.Traffic.of(product, tile)
     size, tiles = traffic.size, traffic.tiles
+    if (
+        size.batch * max(size.rows * size.columns, max(size[1:3]) * size.terms)
+        > geometry.LARGEST_RANGE
+    ):
+        return None
     lanes = Lanes.of(product.widths, on_tensor_cores)
     share = best_share(size, lanes, threads, product.widths, tiles.terms > 3)
     if share is None:
@@ -147,8 +171,6 @@ def draft(
     if limits.workspace_bytes is not None:
         room = limits.workspace_bytes // (product.out.size * product.sum_bytes)
         most_splits = min(most_splits, max(room, 1))
-    if fewest_splits > most_splits:
-        return None
     is_idle = tiles.batch * tiles.rows * tiles.columns < limits.processors
     tiling = Tiling(
         tile=tuple(tile.values()),

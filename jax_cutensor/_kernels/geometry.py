@@ -1,11 +1,15 @@
 """Packs a kernel's argument. `cuda/kernels/geometry.cuh` explains each field."""
 
+import math
 import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jax_cutensor._kernels.product import Tile
 
+LARGEST_RANGE = (
+    1 << 16
+)  # Beyond it, multiplying by a reciprocal may not divide exactly.
 MOST_AXES = 31
 MOST_DIGITS = 80
 MOST_TILED_MODES = MOST_DIGITS // 4  # A mode is in one side, and up to three copies.
@@ -89,9 +93,9 @@ def pack(
     pool: list[Digit] = []
 
     def range_of(digits: Sequence[Digit]) -> tuple[int, int, int]:
-        size = 1
-        for digit in digits:
-            size *= digit.extent
+        size = math.prod(digit.extent for digit in digits)
+        if size > LARGEST_RANGE:
+            raise ValueError(f"a tile of {size} elements is too large to index")
         pool.extend(digits)
         return size, len(pool) - len(digits), len(pool)
 

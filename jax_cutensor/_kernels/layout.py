@@ -83,7 +83,8 @@ class Layout:
         self.table_bytes = _aligned(TERM_BYTES * self.size.terms)
         self.slice_bytes = shared[OUT][1]
         if self.is_sliced:  # An odd number of sums starts each in another bank.
-            self.slice_bytes |= product.sum_bytes
+            sums = self.slice_bytes // product.sum_bytes
+            self.slice_bytes += (1 - sums % 2) * product.sum_bytes
 
     def footprint(self) -> Footprint:
         def addresses(role: int) -> dict[int, int]:
@@ -101,7 +102,7 @@ class Layout:
             alignment = (
                 run_of(self.product.out, self.tile).alignment * self.itemsizes[OUT]
             )
-            shift = math.gcd(alignment, SECTOR_BYTES)  # Of a typical tile's origin.
+            shift = math.gcd(alignment, 4 * SECTOR_BYTES)  # Of a typical tile's origin.
             sectors = {(start + shift) // SECTOR_BYTES for start in starts}
             waste = len(sectors) * SECTOR_BYTES / (len(starts) * access)
             lines = len({sector // 4 for sector in sectors})

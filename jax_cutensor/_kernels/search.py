@@ -9,10 +9,14 @@ from collections.abc import Iterable, Iterator
 
 from jax_cutensor._kernels import model
 from jax_cutensor._kernels.fitting import Draft, Estimate, Limits, draft
-from jax_cutensor._kernels.product import Product, Tile
+from jax_cutensor._kernels.layout import B
+from jax_cutensor._kernels.product import WIDEST_ACCESS, Product, Tile
 
 _BEAM = 4
-_LAID_OUT = 12
+_LAID_OUT = 10
+_LIGHT_ARITHMETIC = 0.15
+_NEAR_STREAMING = 1.2
+_SMALL_VOLUME = 512  # Below it a tile is only a step on the way, so two will do.
 _SCALAR_EFFICIENCY = 0.6  # The most that is reached without tensor cores.
 _THREADS = (128, 256)
 _FIRST = operator.itemgetter(0)
@@ -84,8 +88,9 @@ def _grown(product: Product, limits: Limits, on_tensor_cores: bool) -> Iterator[
                 levels[level].append((cycles, drafted))
         if not levels:
             return
-        tiles = []
-        for _, drafted in itertools.islice(_varied(levels.pop(min(levels))), _BEAM):
+        tiles, level = [], min(levels)
+        beam = _BEAM if 1 << level[0] > _SMALL_VOLUME else 2
+        for _, drafted in itertools.islice(_varied(levels.pop(level)), beam):
             yield drafted
             tiles += _larger_tiles(product, drafted.tile)
 
@@ -96,11 +101,15 @@ def drafts(product: Product, limits: Limits, on_tensor_cores: bool) -> list[Draf
     for grown in _grown(product, limits, on_tensor_cores):
         if math.prod(grown.traffic.tiles) > _MOST_TILES:
             continue
-        # Every block would read the same few lines of `b`, and queue for them.
-        is_contended = grown.traffic.tiles.terms > 1 and product.b.bytes <= _FEW_LINES
+        # Wide copies bypass the nearest cache, so all blocks would queue for `b`.
+        is_contended = (
+            grown.traffic.tiles.terms > 1
+            and product.b.bytes <= _FEW_LINES
+            and grown.traffic.access_bytes(B) == WIDEST_ACCESS
+        )
         for threads in _THREADS:
             drafted = draft(product, grown.tile, limits, on_tensor_cores, threads)
-            if drafted and (cycles := drafted.roughly()):
+            if drafted and drafted.is_accurate and (cycles := drafted.roughly()):
                 ranked.append((cycles * (1 + is_contended), drafted))
     return [drafted for _, drafted in _varied(ranked)]
 
@@ -110,16 +119,24 @@ def best_tilings(
     product: Product, limits: Limits, may_use_tensor_cores: bool
 ) -> tuple[Estimate, ...]:
     """Several with different tiles, from the one that should be fastest."""
-    terms = math.prod(product.extents.values())
-    scalar_cycles = model.scalar_cycles(terms, product.widths) / limits.processors
-    found: list[Estimate] = []
-    for on_tensor_cores in (True, False)[not may_use_tensor_cores :]:
-        if found and scalar_cycles > _SCALAR_EFFICIENCY * min(found, key=_FIRST).cycles:
-            break
-        exact = (
-            best
-            for drafted in drafts(product, limits, on_tensor_cores)
-            if (best := list(drafted.exactly()))
+    scalar = model.scalar_cycles(product) / limits.processors
+    streaming = model.streaming_cycles(product) / limits.processors
+
+    def laid_out(on_tensor_cores: bool) -> list[Estimate]:
+        ways = (
+            list(each.exactly()) for each in drafts(product, limits, on_tensor_cores)
         )
-        found += itertools.chain(*itertools.islice(exact, _LAID_OUT))
+        return list(itertools.chain(*itertools.islice(filter(None, ways), _LAID_OUT)))
+
+    # A search takes a while, so one kind of multiplier is tried only if the other
+    # leaves it a chance. Plain ones come first where they have time to spare.
+    if not may_use_tensor_cores or scalar < _LIGHT_ARITHMETIC * streaming:
+        found = laid_out(on_tensor_cores=False)
+        is_settled = any(cycles < _NEAR_STREAMING * streaming for cycles, _ in found)
+        if may_use_tensor_cores and not is_settled:
+            found += laid_out(on_tensor_cores=True)
+    else:
+        found = laid_out(on_tensor_cores=True)
+        if not any(_SCALAR_EFFICIENCY * cycles < scalar for cycles, _ in found):
+            found += laid_out(on_tensor_cores=False)
     return tuple(sorted(found, key=_FIRST))

@@ -17,7 +17,8 @@ class Tiling:
       is_split: whether several blocks share each sum, and leave partial ones.
       is_staged: whether the result passes through shared memory, to be reordered.
       padding: the most by which a tile may grow there, as a fraction of its size.
-      stages: how many tiles of an operand shared memory holds.
+      stages: how many tiles of an operand shared memory holds. With one, each block
+        takes a single tile.
       chunks: the blocks that share a split sum, a resident tile, or else all tiles.
     """
 

@@ -98,7 +98,7 @@ def _abstract_eval(
     lhs: Any, rhs: Any, *, options: Options, out_sharding: Any, **params: Any
 ) -> Any:
     pair = to_pair(lhs, rhs, **params)
-    lookahead.note(pair, options)
+    lookahead.note(pair, options)  # Only here are derivatives seen before lowering.
     # Tracing the dot inherits its rules for sharding and for varying axes.
     dot = functools.partial(xla.contract, pair, out_sharding=out_sharding)
     (out,) = jax.make_jaxpr(dot)(lhs, rhs).out_avals

@@ -1,7 +1,6 @@
 """Our own tiled kernels, through a custom call that carries their code."""
 
 import dataclasses
-from concurrent.futures import Future
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -61,8 +60,15 @@ class Plan:
     def workspace(self, pair: Pair) -> int:
         return self.launch(pair).workspace_bytes
 
-    def start_compiling(self, pair: Pair) -> Future[bytes]:
-        return compiler.start(self.launch(pair).variant, self.architecture)
+    def prefetch(self, pair: Pair) -> None:
+        compiler.prefetch(self.launch(pair).variant, self.architecture)
+
+    def image(self, pair: Pair) -> bytes:
+        """Its compiled code. Until that is had, the plan is not known to be usable."""
+        try:
+            return compiler.image(self.launch(pair).variant, self.architecture)
+        except RuntimeError as error:
+            raise RefusedError(str(error)) from None
 
     def with_other_grids(self, pair: Pair, gpu: jax.Device) -> list["Plan"]:
         """The same kernel and workspace, in other numbers of blocks."""
@@ -72,7 +78,7 @@ class Plan:
         return [dataclasses.replace(self, tiling=tiling) for tiling in tilings]
 
     def time(self, pair: Pair, device: int, memory: Any, runs: int) -> float:
-        launch, image = self.launch(pair), self.start_compiling(pair).result()
+        launch, image = self.launch(pair), self.image(pair)
         is_swapped = Product.of(pair).is_swapped
         return _shim.native.time_launch(
             device, image, launch.geometry, launch.grid, is_swapped, memory, runs
@@ -91,10 +97,10 @@ class Plan:
             version=np.int64(_shim.FORMAT_VERSION),
             name=name,
             sizes=np.array(sizes, np.uint64),
-            image=self.start_compiling(pair).result(),
+            image=self.image(pair),
             geometry=launch.geometry,
             swap_operands=Product.of(pair).is_swapped,
-            **{name: np.uint32(n) for name, n in launch.grid._asdict().items()},
+            **{field: np.uint32(n) for field, n in launch.grid._asdict().items()},
         )
         return out
 
@@ -104,21 +110,46 @@ class Candidate(NamedTuple):
     nominal_ms: float  # The cost model's estimate, at an H200's rates.
 
 
-def candidates(
-    pair: Pair, gpu: jax.Device | None, limit: int | None
-) -> list[Candidate]:
-    """The ways to run the pair, from the one that should be fastest.
+class Hardware(NamedTuple):
+    """What a kernel is made for. Shared memory is one processor's."""
 
-    Without a GPU, they are for any that the kernels support.
-    """
+    architecture: str
+    capability: int
+    processors: int
+    shared_bytes: int
+
+
+NOMINAL = Hardware("sm_90", 90, 132, 228 << 10)  # An H100 or H200.
+_PORTABLE = Hardware("compute_80", _OLDEST_CAPABILITY, 128, 100 << 10)
+
+
+def hardware_of(gpu: jax.Device | None) -> Hardware:
+    """Without a GPU, the least of any that the kernels support. This loads NVRTC."""
+    hardware = _PORTABLE
+    if gpu is not None:
+        found = _shim.properties(gpu)
+        capability = 10 * found.major + found.minor
+        hardware = Hardware(
+            f"sm_{capability}", capability, found.processors, found.shared_bytes
+        )
+    if hardware.capability < _OLDEST_CAPABILITY:
+        raise RefusedError("the kernels need a GPU of compute capability 8.0 or later")
+    try:
+        if not compiler.knows(hardware.capability):
+            raise RefusedError(f"NVRTC {compiler.version()} is older than this GPU")
+    except compiler.MissingNvrtcError as error:
+        raise RefusedError(str(error)) from None
+    return hardware
+
+
+def candidates(pair: Pair, hardware: Hardware, limit: int | None) -> list[Candidate]:
+    """The ways to run the pair within a workspace, from the one that should be best."""
     if not pair.is_static:
         raise RefusedError("its extents are symbolic")
     if pair.precision not in _PRECISIONS:
         raise RefusedError(f"no kernel has an equivalent of precision={pair.precision}")
-    capability, limits = _hardware(gpu, limit)
-    architecture = f"{'compute' if gpu is None else 'sm'}_{capability}"
-
-    has_tensor_cores = _has_tensor_cores(pair, capability)
+    limits = fitting.Limits(hardware.processors, hardware.shared_bytes, limit)
+    has_tensor_cores = _has_tensor_cores(pair, hardware.capability)
     found = search.best_tilings(Product.of(pair), limits, has_tensor_cores)
     if not found:
         raise RefusedError(
@@ -126,19 +157,11 @@ def candidates(
         )
     return [
         Candidate(
-            Plan(tiling, architecture), model.nominal_ms(cycles, limits.processors)
+            Plan(tiling, hardware.architecture),
+            model.nominal_ms(cycles, limits.processors),
         )
         for cycles, tiling in found
     ]
-
-
-def is_available(gpu: jax.Device) -> bool:
-    """Whether the kernels can be compiled for `gpu`. This loads NVRTC."""
-    try:
-        _hardware(gpu, None)
-    except RefusedError:
-        return False
-    return True
 
 
 def _has_tensor_cores(pair: Pair, capability: int) -> bool:
@@ -146,21 +169,3 @@ def _has_tensor_cores(pair: Pair, capability: int) -> bool:
         return capability >= _FLOAT64_TENSOR_CORES
     # TF32 holds any 16-bit number exactly.
     return pair.width in _dtypes.HALVES or pair.precision in ("default", "high")
-
-
-def _hardware(gpu: jax.Device | None, limit: int | None) -> tuple[int, fitting.Limits]:
-    """The compute capability to compile for, and what a launch may use."""
-    if gpu is None:  # The least shared memory of any GPU that is supported.
-        capability, limits = _OLDEST_CAPABILITY, fitting.Limits(128, 100 << 10, limit)
-    else:
-        found = _shim.properties(gpu)
-        capability = 10 * found.major + found.minor
-        limits = fitting.Limits(found.processors, found.shared_bytes, limit)
-    if capability < _OLDEST_CAPABILITY:
-        raise RefusedError("the kernels need a GPU of compute capability 8.0 or later")
-    try:
-        if not compiler.knows(capability):
-            raise RefusedError(f"NVRTC {compiler.version()} is older than this GPU")
-    except compiler.MissingNvrtcError as error:
-        raise RefusedError(str(error)) from None
-    return capability, limits

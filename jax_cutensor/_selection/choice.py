@@ -1,6 +1,5 @@
 """Chooses the plan for a canonical pair: by the options, the rules, or measurement."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -24,11 +23,13 @@ class Target:
     Attributes:
       is_sharded: whether XLA's partitioner has yet to split it among devices.
       gpu: the device to plan and measure on, or `None` to decide without one.
+      is_imagined: whether the decision is only to be explained, for a nominal GPU.
     """
 
     is_cuda: bool
     is_sharded: bool
     gpu: jax.Device | None
+    is_imagined: bool = False
 
 
 def planning_gpu() -> jax.Device | None:
@@ -47,7 +48,7 @@ def choose(pair: Pair, options: Options, target: Target) -> Decision:
             raise RefusedError("the program is not for an NVIDIA GPU")
         if target.is_sharded:
             raise RefusedError("it is sharded, outside a shard_map over all mesh axes")
-        return _on_one_gpu(pair, options, target.gpu)
+        return _on_one_gpu(pair, options, target)
     except RefusedError as refusal:
         if options.route == "auto":
             return Decision(xla.Plan(fuse=True), str(refusal))
@@ -57,43 +58,61 @@ def choose(pair: Pair, options: Options, target: Target) -> Decision:
         ) from None
 
 
-def _on_one_gpu(pair: Pair, options: Options, gpu: jax.Device | None) -> Decision:
-    if options.route == "auto" and gpu is not None:
+def _on_one_gpu(pair: Pair, options: Options, target: Target) -> Decision:
+    if options.route == "auto" and target.gpu is not None:
         _require_cutensor()
     contest = rules.screen(pair, options)
     if isinstance(contest, Decision):
         return contest
-    by_rule = functools.partial(_by_rule, pair, options, gpu)
-    if gpu is None or not _may_measure(options) or rules.is_small(pair):
+    by_rule = functools.partial(_by_rule, pair, options, target)
+    if target.gpu is None or not _may_measure(options) or rules.is_small(pair):
         return by_rule(contest)
-    return tuning.decide(pair, gpu, options, contest, by_rule)
+    return tuning.decide(pair, target.gpu, options, contest, by_rule)
 
 
 def _by_rule(
-    pair: Pair, options: Options, gpu: jax.Device | None, contest: Contest
+    pair: Pair, options: Options, target: Target, contest: Contest
 ) -> Decision:
+    """The first route that is favoured and can run. One that was named must."""
     limit, reason = options.workspace_limit, contest.without_xla
-    if options.route == "kernel":
-        return Decision(kernel.candidates(pair, gpu, limit)[0].plan, str(reason))
-    if options.route == "cutensor":
-        return Decision(cutensor.default_plan(pair, gpu, limit), str(reason))
 
-    # In order of preference: a kernel near the floor, cuTENSOR, any other kernel, XLA.
-    last_resort = Decision(xla.Plan(), "only a measurement could favour another route")
-    if contest.kernel and gpu is not None:  # A kernel is for one model of GPU.
-        with contextlib.suppress(RefusedError):
-            plan, nominal_ms = kernel.candidates(pair, gpu, limit)[0]
-            if why := reason or rules.favours_kernel(pair, nominal_ms):
-                last_resort = Decision(plan, why)
-                if rules.is_near_the_floor(pair, nominal_ms):
-                    return last_resort
-    if contest.cutensor and (why := reason or rules.favours_cutensor(pair)):
+    def on_kernel(*, near_the_floor: bool) -> Decision | None:
+        if target.is_imagined:
+            hardware = kernel.NOMINAL
+        elif target.gpu is None and options.route == "auto":
+            raise RefusedError("a kernel would tie the program to this process's GPU")
+        else:
+            hardware = kernel.hardware_of(target.gpu)
+        plan, nominal_ms = kernel.candidates(pair, hardware, limit)[0]
+        why = reason or rules.favours_kernel(pair, nominal_ms)
+        if not why or near_the_floor != rules.is_near_the_floor(pair, nominal_ms):
+            return None
+        if not target.is_imagined:
+            plan.image(pair)
+        return Decision(plan, why)
+
+    def on_cutensor() -> Decision | None:
+        why = reason or rules.favours_cutensor(pair)
+        return (
+            Decision(cutensor.default_plan(pair, target.gpu, limit), why)
+            if why
+            else None
+        )
+
+    obstacle = "only a measurement could favour another route"
+    for is_entered, attempt in (
+        (contest.kernel, functools.partial(on_kernel, near_the_floor=True)),
+        (contest.cutensor, on_cutensor),
+        (contest.kernel, functools.partial(on_kernel, near_the_floor=False)),
+    ):
         try:
-            return Decision(cutensor.default_plan(pair, gpu, limit), why)
+            if is_entered and (decision := attempt()):
+                return decision
         except RefusedError as refusal:
-            if last_resort.plan.route == "xla":
-                return Decision(xla.Plan(), str(refusal))
-    return last_resort
+            if options.route != "auto":
+                raise
+            obstacle = str(refusal)
+    return Decision(xla.Plan(), obstacle)
 
 
 def _may_measure(options: Options) -> bool:

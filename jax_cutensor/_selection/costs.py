@@ -1,4 +1,4 @@
-"""Lower bounds on the time of a canonical pair, in milliseconds.
+"""Lower bounds on a canonical pair's time, in milliseconds, and the cost of memory.
 
 `speed` is a GPU's memory bandwidth over the nominal one. Arithmetic is never taken to
 be slower than nominal, so that the bounds stay low.
@@ -6,7 +6,7 @@ be slower than nominal, so that the bounds stay low.
 
 from jax_cutensor import _dtypes
 from jax_cutensor._pair import Pair
-from jax_cutensor._routes import xla
+from jax_cutensor._routes import cutensor, xla
 
 # An H200's, from its data sheet. The rules use these on every GPU, so that they need
 # none; they rest on ratios, which differ less than the rates do.
@@ -42,3 +42,8 @@ def xla_floor_ms(pair: Pair, speed: float = 1.0) -> float:
     # A cast reads half as much as it writes.
     moved = xla.copied_bytes(pair) * (3 if pair.is_mixed else 4) // 2
     return memory_ms(moved, speed) + floor_ms(pair, speed)
+
+
+def is_lean(workspace: int, other: int, pair: Pair) -> bool:
+    """Whether `workspace` exceeds `other` by too little to matter."""
+    return workspace <= other + max(cutensor.SMALL_WORKSPACE, pair.bytes // 16) + 4096

@@ -74,7 +74,9 @@ def time_plans(
     deadline = time.perf_counter() + _BUDGET_SECONDS
     times = {default: bench.milliseconds(default, pair, math.inf)}
     for plan in plans[1:]:
-        lean = [ms for p, ms in times.items() if is_lean(p.workspace_bytes, 0, pair)]
+        lean = [
+            ms for p, ms in times.items() if costs.is_lean(p.workspace_bytes, 0, pair)
+        ]
         if (
             min(lean, default=math.inf) < _NEAR_THE_FLOOR * floor
             or time.perf_counter() > deadline
@@ -85,8 +87,3 @@ def time_plans(
     # XLA does this around the call, where the device events do not see it.
     casting_ms = costs.memory_ms(default.cast_bytes(pair), measurement.speed(gpu))
     return {plan: ms + casting_ms for plan, ms in times.items()}
-
-
-def is_lean(workspace: int, other: int, pair: Pair) -> bool:
-    """Whether `workspace` exceeds `other` by too little to matter."""
-    return workspace <= other + max(cutensor.SMALL_WORKSPACE, pair.bytes // 16) + 4096

@@ -11,13 +11,15 @@ from jax_cutensor._pair import Pair
 from jax_cutensor._routes import RefusedError, kernel
 from jax_cutensor._selection import costs, measurement
 
-_SHORTLIST = 6
+_SHORTLIST = 7
 _HOPELESS = 5.0  # Times the floor, by the cost model. The other routes then do better.
 
 
 def shortlist(pair: Pair, gpu: jax.Device, options: Options) -> list[kernel.Plan]:
     """The plans to time, whose kernels start to compile. They differ in kind first."""
-    candidates = kernel.candidates(pair, gpu, options.workspace_limit)
+    candidates = kernel.candidates(
+        pair, kernel.hardware_of(gpu), options.workspace_limit
+    )
     has_rivals = options.route == "auto"
     if has_rivals and candidates[0].nominal_ms > _HOPELESS * costs.floor_ms(pair):
         raise RefusedError("no tiling should come near the floor")
@@ -26,13 +28,13 @@ def shortlist(pair: Pair, gpu: jax.Device, options: Options) -> list[kernel.Plan
     for plan, nominal_ms in candidates:
         tiling = plan.tiling
         occupancy = tiling.threads, tiling.blocks_per_processor
-        kind = tiling.on_tensor_cores, tiling.is_staged, occupancy
+        kind = tiling.on_tensor_cores, tiling.is_staged, tiling.stages == 1, occupancy
         if nominal_ms < 1.5 * candidates[0].nominal_ms:
             ranked.append((seen[kind], len(ranked), plan))
             seen[kind] += 1
     plans = [plan for *_, plan in sorted(ranked)[:_SHORTLIST]]
     for plan in plans:
-        plan.start_compiling(pair)
+        plan.prefetch(pair)
     return plans
 
 
@@ -49,16 +51,17 @@ def time_plans(
     workspace = max(plan.workspace(pair) for plan in plans)
     bench = measurement.Bench(gpu, pair.tensors, workspace)
     times: dict[kernel.Plan, float] = {}
+    failures: list[Exception] = []
 
     def time(plan: kernel.Plan) -> None:
-        with measurement.skipped_on_failure(plan):
+        with measurement.skipped_on_failure(plan, failures):
             to_beat = min(times.values(), default=math.inf)
             times[plan] = bench.milliseconds(plan, pair, to_beat)
 
     for plan in plans:
         time(plan)
     if not times:
-        raise RefusedError("every kernel failed")
+        raise RefusedError(f"every kernel failed, the first with: {failures[0]}")
     # The number of blocks needs no compile, and the model is least sure of it.
     for plan in min(times, key=times.__getitem__).with_other_grids(pair, gpu):
         time(plan)

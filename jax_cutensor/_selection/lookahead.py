@@ -5,24 +5,29 @@ Knowing those to come lets it compile them meanwhile. No decision depends on thi
 """
 
 import collections
+import functools
 from collections.abc import Iterator
 
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
 
-_traced: collections.deque[tuple[Pair, Options]] = collections.deque(maxlen=1024)
+_MOST_PAIRS = 1024
+
+_traced: collections.deque[tuple[Pair, Options]] = collections.deque(maxlen=_MOST_PAIRS)
 
 
 def note(pair: Pair, options: Options) -> None:
     _traced.append((pair, options))
 
 
-def take() -> Iterator[tuple[Pair, Options]]:
-    """Canonical pairs, from the latest. Each is forgotten once it is yielded."""
-    while True:
-        try:
-            pair, options = _traced.pop()
-        except IndexError:
-            return
-        if pair.is_static and not pair.is_empty:
-            yield pair.canonical(), options
+def after(pair: Pair, options: Options) -> Iterator[Pair]:
+    """The canonical pairs that were traced, with these options, since `pair` was."""
+    found = False
+    for traced, its_options in _traced.copy():
+        if its_options == options and traced.is_static and not traced.is_empty:
+            if found:
+                yield _canonical(traced)
+            found = found or _canonical(traced) == pair
+
+
+_canonical = functools.lru_cache(_MOST_PAIRS)(Pair.canonical)

@@ -42,12 +42,16 @@ def own_configuration(gpu: jax.Device) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def skipped_on_failure(plan: Plan) -> Iterator[None]:
+def skipped_on_failure(
+    plan: Plan, failures: list[Exception] | None = None
+) -> Iterator[None]:
     """The user did not ask for this plan, so its failure must not be theirs."""
     try:
         yield
     except (RefusedError, RuntimeError) as error:
         _logger.debug("Skipping %s: %s", plan, error)
+        if failures is not None:
+            failures.append(error)
 
 
 def speed(gpu: jax.Device) -> float:

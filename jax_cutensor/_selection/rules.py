@@ -23,8 +23,6 @@ def is_small(pair: Pair) -> bool:
 
 def screen(pair: Pair, options: Options) -> Decision | Contest:
     """The routes that have a chance. Often XLA alone does, which settles it."""
-    if options.route == "xla":
-        return Decision(xla.Plan(fuse=True), "route='xla'")
     if options.route != "auto":
         is_kernel = options.route == "kernel"
         return Contest(is_kernel, not is_kernel, f"route={options.route!r}")

@@ -10,7 +10,6 @@ from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
 from jax_cutensor._routes import Plan, RefusedError, xla
 from jax_cutensor._selection import costs, cutensor_search, kernel_search, measurement
-from jax_cutensor._selection.cutensor_search import is_lean
 from jax_cutensor._selection.decision import Contest, Decision
 
 _NOISE = 1.015
@@ -47,14 +46,14 @@ def _time_plans(
         except RefusedError as refusal:
             if not contest.cutensor:
                 raise
-            _logger.debug("Skipping the kernels: %s", refusal)
+            _logger.info("Skipping the kernels: %s", refusal)
     good_enough = _BEYOND_CUTENSOR * costs.floor_ms(pair, measurement.speed(gpu))
     if contest.cutensor and all(ms > good_enough for ms in times.values()):
         try:
             times.update(
                 cutensor_search.time_plans(pair, gpu, options.workspace_limit).items()
             )
-        except (RefusedError, MemoryError) as error:
+        except (RefusedError, MemoryError, RuntimeError) as error:
             if not times:
                 raise
             _logger.debug("Skipping cuTENSOR: %s", error)
@@ -66,7 +65,7 @@ def _best(times: dict[Plan, float], pair: Pair, price: float) -> Plan:
     fastest = min(times.values())
     close = [plan for plan, ms in times.items() if ms <= price * fastest]
     least = min(plan.workspace(pair) for plan in close)
-    lean = [plan for plan in close if is_lean(plan.workspace(pair), least, pair)]
+    lean = [plan for plan in close if costs.is_lean(plan.workspace(pair), least, pair)]
     return min(lean, key=times.__getitem__)
 
 
@@ -86,9 +85,9 @@ def _against_xla(pair: Pair, gpu: jax.Device, plan: Plan, native_ms: float) -> D
         return Decision(plan, f"XLA's candidate failed: {cause}")
     timings = {plan.route: ours, "xla" if tune_xla else "xla (untuned)": theirs}
     copies = xla.copied_bytes(pair)
-    if not is_lean(plan.workspace(pair), copies, pair):
+    if not costs.is_lean(plan.workspace(pair), copies, pair):
         wins = ours * _WORKSPACE_PRICE["auto"] < theirs
-    elif not is_lean(copies, plan.workspace(pair), pair):
+    elif not costs.is_lean(copies, plan.workspace(pair), pair):
         wins = ours < theirs * _NOISE  # Memory is never bought with real slowness.
     else:
         wins = ours * _NOISE < theirs  # XLA takes a tie, as it may also fuse.

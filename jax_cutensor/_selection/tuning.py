@@ -13,15 +13,14 @@ from collections.abc import Callable
 import jax
 
 from jax_cutensor import _disk, _shim
-from jax_cutensor._kernels import compiler
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
-from jax_cutensor._routes import RefusedError, kernel
+from jax_cutensor._routes import RefusedError, kernel, xla
 from jax_cutensor._selection import kernel_search, lookahead, rules, search, store
 from jax_cutensor._selection.decision import Contest, Decision
 
 _QUIET_SECONDS = 5.0
-_LOOKAHEAD = 16  # Pairs. It bounds the waste, if they are never lowered.
+_LOOKAHEAD = 12  # Pairs. It bounds the waste, if they are never lowered.
 
 _logger = logging.getLogger("jax_cutensor")
 _one_at_a_time = threading.Lock()  # Two measurements at once would spoil each other.
@@ -36,25 +35,37 @@ def decide(
     by_rule: Callable[[Contest], Decision],
 ) -> Decision:
     """The cached decision, or else a measured one, or else the rules'."""
-    # Loading NVRTC takes a while, and a cached kernel does not need it.
     decision = store.load(_key(pair, gpu, options, contest))
-    if decision and _can_emit(decision, pair):
-        return decision
-    if contest.kernel and not kernel.is_available(gpu):
+    try:
+        # A kernel that was chosen is usually on disk, and then NVRTC is not loaded.
+        if decision and isinstance(decision.plan, kernel.Plan):
+            decision.plan.image(pair)
+        elif not decision and contest.kernel:
+            kernel.hardware_of(gpu)
+    except RefusedError as refusal:
         if options.route == "kernel":
-            return by_rule(contest)  # It raises, with the reason.
-        contest = dataclasses.replace(contest, kernel=False)
+            raise
         if not contest.cutensor:
-            return by_rule(contest)
+            return Decision(xla.Plan(), str(refusal))
+        return decide(pair, gpu, options, _without_kernels(contest), by_rule)
+    return decision or _tune(pair, gpu, options, contest, by_rule)
 
+
+def _tune(
+    pair: Pair,
+    gpu: jax.Device,
+    options: Options,
+    contest: Contest,
+    by_rule: Callable[[Contest], Decision],
+) -> Decision:
     key = _key(pair, gpu, options, contest)
     with _one_at_a_time:
         if decision := store.load(key):
             return decision
         _logger.info("Tuning %s", pair)
         start = time.perf_counter()
-        if contest.kernel:
-            _start_compiling(pair, gpu, options)
+        for each in _due_for_kernels(pair, gpu, options):
+            kernel_search.prepare(each, gpu, options)
         try:
             # We are in the middle of a lowering. A new thread has none of its state.
             with concurrent.futures.ThreadPoolExecutor(1, "jax_cutensor") as thread:
@@ -62,10 +73,18 @@ def decide(
                     search.measure, pair, gpu, options, contest
                 ).result()
         except (RefusedError, MemoryError) as error:
+            if isinstance(error, RefusedError):  # The kernels have had their chance.
+                if options.route == "kernel":
+                    raise
+                contest = _without_kernels(contest)
             ruled = by_rule(contest)
             decision = Decision(ruled.plan, f"{ruled.reason} (not measured: {error})")
         _report(decision, time.perf_counter() - start)
         return store.save(key, decision)
+
+
+def _without_kernels(contest: Contest) -> Contest:
+    return dataclasses.replace(contest, kernel=False)
 
 
 def _key(pair: Pair, gpu: jax.Device, options: Options, contest: Contest) -> store.Key:
@@ -85,32 +104,22 @@ def _key(pair: Pair, gpu: jax.Device, options: Options, contest: Contest) -> sto
     return key
 
 
-def _can_emit(decision: Decision, pair: Pair) -> bool:
-    """A kernel that was chosen may have to be compiled again."""
-    try:
-        if isinstance(decision.plan, kernel.Plan):
-            decision.plan.start_compiling(pair).result()
-    except compiler.MissingNvrtcError:
-        return False
-    return True
-
-
-def _start_compiling(pair: Pair, gpu: jax.Device, options: Options) -> None:
-    """For this pair, and then for some that are likely to be tuned after it."""
-
-    def is_due(later: Pair, later_options: Options) -> bool:
-        contest = rules.screen(later, options)
-        return (
-            later_options == options
-            and isinstance(contest, Contest)
+def _due_for_kernels(pair: Pair, gpu: jax.Device, options: Options) -> list[Pair]:
+    """Those whose kernels will be timed: this pair, and some that were traced later."""
+    due: list[Pair] = []
+    for each in itertools.chain([pair], lookahead.after(pair, options)):
+        contest = rules.screen(each, options)
+        if (
+            isinstance(contest, Contest)
             and contest.kernel
-            and not rules.is_small(later)
-            and store.load(_key(later, gpu, options, contest)) is None
-        )
-
-    due = (traced[0] for traced in lookahead.take() if is_due(*traced))
-    for each in [pair, *reversed(list(itertools.islice(due, _LOOKAHEAD)))]:
-        kernel_search.prepare(each, gpu, options)
+            and each not in due
+            and not rules.is_small(each)
+            and store.load(_key(each, gpu, options, contest)) is None
+        ):
+            due.append(each)
+            if len(due) == _LOOKAHEAD:
+                break
+    return due
 
 
 @functools.cache

@@ -87,7 +87,7 @@ def _kernel_folder():
 
 
 @functools.cache
-def _host_image(variant):
+def _host_image(variant, architecture):
     """Builds the kernels for the host. The imitation driver loads them by path."""
     folder = _kernel_folder()
     path = folder / f"{uuid.uuid4().hex}.so"
@@ -99,11 +99,6 @@ def _host_image(variant):
     return os.fsencode(path)
 
 
-def _start_host_build(variant, architecture):
-    """Lazy, as the autotuner starts many more builds than a test needs."""
-    return types.SimpleNamespace(result=functools.partial(_host_image, variant))
-
-
 @contextlib.contextmanager
 def activate(monkeypatch):
     """Makes the first CPU pass for a GPU. Yields the imitation, for its controls."""
@@ -112,7 +107,8 @@ def activate(monkeypatch):
     monkeypatch.setattr(_shim, "native", native)
     monkeypatch.setattr(_shim, "_load", lambda: version)
     monkeypatch.setattr(_shim, "local_gpu", lambda: cpu)
-    monkeypatch.setattr(compiler, "start", _start_host_build)
+    monkeypatch.setattr(compiler, "image", _host_image)
+    monkeypatch.setattr(compiler, "prefetch", lambda *_: None)
     with jax.default_device(cpu):
         _is_active.set_global(True)  # Global, so that it reaches a test's threads.
         try:
