@@ -46,9 +46,7 @@ _SHARED_COST = 0.99
 _ISSUE_COST = 0.2
 _SERIAL_COST = 0.48
 _PART_SECTOR_COST = 1.1
-_SCALAR_DRAG = (
-    0.15  # Plain multipliers were seen to slow memory, in step with their use.
-)
+_SCALAR_DRAG = 0.15  # Plain multipliers were seen to slow memory as they work.
 
 # Memory is slower under blocks that take many tiles, and more so in few waves.
 _DRIFT = 0.12

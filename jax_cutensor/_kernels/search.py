@@ -12,19 +12,22 @@ from jax_cutensor._kernels.fitting import Draft, Estimate, Limits, draft
 from jax_cutensor._kernels.layout import B
 from jax_cutensor._kernels.product import WIDEST_ACCESS, Product, Tile
 
-_BEAM = 4
-_LAID_OUT = 10
-_LIGHT_ARITHMETIC = 0.15
-_NEAR_STREAMING = 1.2
-_SMALL_VOLUME = 512  # Below it a tile is only a step on the way, so two will do.
-_SCALAR_EFFICIENCY = 0.6  # The most that is reached without tensor cores.
 _THREADS = (128, 256)
-_FIRST = operator.itemgetter(0)
 _LONGEST_SIDE = 4096
 _MOST_OVERLAP = 1.1
-_FEW_LINES = 1024  # Bytes.
 _MOST_TILES = 2**31 - 1
+_FEW_LINES = 1024  # Bytes.
 
+_BEAM = 4
+_SMALL_VOLUME = 512  # Below it a tile is only a step on the way, so the beam is halved.
+_LAID_OUT = 10  # The drafts that get an exact estimate.
+
+# Times over the least that moving the tensors takes.
+_LIGHT_ARITHMETIC = 0.15
+_NEAR_STREAMING = 1.25
+_SCALAR_EFFICIENCY = 0.6  # The most of their peak that plain multipliers reach.
+
+_FIRST = operator.itemgetter(0)
 _Ranked = tuple[float, Draft]
 
 
@@ -89,7 +92,7 @@ def _grown(product: Product, limits: Limits, on_tensor_cores: bool) -> Iterator[
         if not levels:
             return
         tiles, level = [], min(levels)
-        beam = _BEAM if 1 << level[0] > _SMALL_VOLUME else 2
+        beam = _BEAM if 1 << level[0] > _SMALL_VOLUME else _BEAM // 2
         for _, drafted in itertools.islice(_varied(levels.pop(level)), beam):
             yield drafted
             tiles += _larger_tiles(product, drafted.tile)

@@ -12,27 +12,29 @@ from jax_cutensor._routes import RefusedError, kernel
 from jax_cutensor._selection import costs, measurement
 
 _SHORTLIST = 7
+_NO_CHANCE = 1.3  # Times the best estimate.
 _HOPELESS = 5.0  # Times the floor, by the cost model. The other routes then do better.
 
 
 def shortlist(pair: Pair, gpu: jax.Device, options: Options) -> list[kernel.Plan]:
-    """The plans to time, whose kernels start to compile. They differ in kind first."""
+    """The plans to time, whose kernels start to compile."""
     candidates = kernel.candidates(
         pair, kernel.hardware_of(gpu), options.workspace_limit
     )
     has_rivals = options.route == "auto"
     if has_rivals and candidates[0].nominal_ms > _HOPELESS * costs.floor_ms(pair):
         raise RefusedError("no tiling should come near the floor")
+    # The model errs alike on tilings of one kind, so each kind gets a turn first.
     seen: collections.Counter[object] = collections.Counter()
-    ranked: list[tuple[int, int, kernel.Plan]] = []
+    ranks = {}
     for plan, nominal_ms in candidates:
         tiling = plan.tiling
-        occupancy = tiling.threads, tiling.blocks_per_processor
-        kind = tiling.on_tensor_cores, tiling.is_staged, tiling.stages == 1, occupancy
-        if nominal_ms < 1.5 * candidates[0].nominal_ms:
-            ranked.append((seen[kind], len(ranked), plan))
-            seen[kind] += 1
-    plans = [plan for *_, plan in sorted(ranked)[:_SHORTLIST]]
+        kind = tiling.on_tensor_cores, tiling.stages == 1
+        shape = *kind, tiling.is_staged, tiling.threads, tiling.blocks_per_processor
+        if nominal_ms < _NO_CHANCE * candidates[0].nominal_ms:
+            ranks[plan] = seen[kind] > 0, seen[shape]
+            seen.update([kind, shape])
+    plans = sorted(ranks, key=ranks.__getitem__)[:_SHORTLIST]
     for plan in plans:
         plan.prefetch(pair)
     return plans
