@@ -11,4 +11,4 @@ def test_the_examples_run(page, capsys):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     for example in examples:
         exec(example, {})
-    assert re.search("xla|cutensor", capsys.readouterr().out)
+    assert re.search("xla|cutensor|kernel", capsys.readouterr().out)

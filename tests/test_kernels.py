@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from jax_cutensor import _dtypes, _shim, contract, explain, options
-from jax_cutensor._kernels import fitting, launch, search
+from jax_cutensor._kernels import compiler, fitting, launch, search
 from jax_cutensor._kernels.product import Product
 from jax_cutensor._kernels.tiling import Tiling
 from jax_cutensor._pair import Pair, Tensor
@@ -59,6 +59,8 @@ def draw_pair(rng):
 
 
 def check(pair, plan):
+    # The host build would not notice what only NVIDIA's assembler refuses.
+    assert compiler._image(plan.launch(pair).variant, plan.architecture)
     arrays = operands(
         *zip(*((t.shape, t.dtype) for t in pair.tensors[:2]), strict=True)
     )

@@ -177,6 +177,22 @@ def test_a_process_does_not_wait_at_exit_for_kernels_that_it_never_needed():
     assert 1 <= output_of(code).count("compiled") < 10
 
 
+def test_nvrtc_works_when_something_else_loaded_it_first():
+    find = """
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+    print(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    """
+    code = f"""
+    import ctypes, jax, jax_cutensor
+    ctypes.CDLL({output_of(find)!r})  # As JAX's CUDA plugin does.
+    x = jax.ShapeDtypeStruct((3,), "float32")
+    with jax_cutensor.options(route="kernel"):
+        traced = jax.jit(lambda x: jax_cutensor.contract("i,i", x, x)).trace(x)
+    print(".entry contract" in traced.lower(lowering_platforms=("cuda",)).as_text())
+    """
+    assert output_of(code, JAX_PLATFORMS="cpu") == "True"
+
+
 def test_an_nvrtc_that_is_newer_than_jax_s_cuda_is_refused(monkeypatch):
     monkeypatch.setattr(_shim, "cuda_version", lambda: 11)
     assert "JAX is for CUDA 11" in compiler._load.__wrapped__()

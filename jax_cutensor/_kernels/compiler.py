@@ -1,6 +1,7 @@
 """Compiles the kernels with NVRTC, once for each variant: in memory and on disk."""
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import importlib
@@ -43,12 +44,22 @@ def _load() -> Any:
     """The bindings, or why they did not load. Searching again would be slow."""
     try:
         bindings = importlib.import_module("cuda.bindings.nvrtc")
-        _, major, _ = bindings.nvrtcVersion()
+        _, major, minor = bindings.nvrtcVersion()
+        _load_builtins(f"libnvrtc-builtins.so.{major}.{minor}")
     except (ImportError, RuntimeError, OSError) as error:
         return str(error).partition("\n")[0]
     if major > _shim.cuda_version():  # The driver may refuse what it compiles.
         return f"it is for CUDA {major}, but JAX is for CUDA {_shim.cuda_version()}"
     return bindings
+
+
+def _load_builtins(name: str) -> None:
+    """If JAX loaded it, the NVRTC of CUDA 13.0's wheel cannot find its sibling."""
+    import cuda.pathfinder
+
+    nvrtc = cuda.pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path
+    if nvrtc and (builtins := Path(nvrtc).with_name(name)).exists():
+        ctypes.CDLL(str(builtins))
 
 
 def _call(function: str, *arguments: Any) -> list[Any]:

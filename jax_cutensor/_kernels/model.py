@@ -12,6 +12,7 @@ from jax_cutensor._kernels.sharing import WARP, Share
 from jax_cutensor._kernels.tiling import Tiling
 
 _NOMINAL_CYCLES_PER_MS = 132 * 1_800_000  # Of all the processors together.
+_FLOAT64_CORE_REGISTERS = 64  # With fewer, the assembler refuses their instruction.
 
 # Bytes that one processor moves in a cycle.
 _READ_RATE = 22.8
@@ -133,7 +134,9 @@ def registers(tiling: Tiling, traffic: Traffic, share: Share, stages: int) -> in
     loads = sum(traffic.copies(role, tiling.threads) for role in _streamed(tiling))
     copies = loads if stages > 1 else max(0, loads - share.registers // 4)
     copies += 2 * tiling.is_staged * traffic.copies(OUT, tiling.threads)
-    return 8 * math.ceil((1.2 * share.registers + 2.6 * copies + 24) / 8)
+    needed = 8 * math.ceil((1.2 * share.registers + 2.6 * copies + 24) / 8)
+    is_float64_core = tiling.on_tensor_cores and share.lanes.terms == 4
+    return max(needed, _FLOAT64_CORE_REGISTERS) if is_float64_core else needed
 
 
 def _streamed(tiling: Tiling) -> tuple[int, ...]:
