@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from jax_cutensor import _disk, _shim, explain
-from jax_cutensor._routes import xla
+from jax_cutensor._routes import kernel, xla
 from jax_cutensor._selection import store, tuning
 from jax_cutensor._selection.decision import Decision
 from tests.helpers import H200, abstract, output_of
@@ -23,15 +23,9 @@ def test_the_default_folder(monkeypatch, tmp_path):
     assert _disk.folder() == tmp_path / "jax_cutensor"
 
 
-@pytest.mark.parametrize(
-    ("subscripts", "shapes", "route"),
-    [
-        ("awstc,wxus->auxtc", [(3072, 5, 2, 2, 3072), (5, 5, 2, 2)], "cutensor"),
-        ("ijcd,acbd->ijab", [(30, 30, 120, 120), (120,) * 4], "xla"),
-    ],
-)
-@pytest.mark.usefixtures("without_nvrtc")
-def test_format_1_still_opens(tuning_cache, monkeypatch, subscripts, shapes, route):
+@pytest.fixture
+def stored(tuning_cache, monkeypatch):
+    """A cache that was written on an H200, and a GPU that passes for that one."""
     shutil.copytree(Path(__file__).parent / "stored" / "tuning", tuning_cache)
     client = types.SimpleNamespace(platform_version="cuda 13000")
     gpu = types.SimpleNamespace(
@@ -41,9 +35,30 @@ def test_format_1_still_opens(tuning_cache, monkeypatch, subscripts, shapes, rou
     monkeypatch.setattr(_shim, "properties", lambda gpu: H200)
     monkeypatch.setattr(_shim, "_load", lambda: 20900)
     monkeypatch.setattr(tuning, "_jaxlib_version", lambda: "0.11.2")
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "route"),
+    [
+        ("awstc,wxus->auxtc", [(3072, 5, 2, 2, 3072), (5, 5, 2, 2)], "cutensor"),
+        ("ijcd,acbd->ijab", [(30, 30, 120, 120), (120,) * 4], "xla"),
+    ],
+)
+@pytest.mark.usefixtures("without_nvrtc")
+def test_format_1_still_opens(stored, subscripts, shapes, route):
     operands = [abstract(shape, "float64") for shape in shapes]
     (step,) = explain(subscripts, *operands, precision="default").steps
     assert (step.route, len(step.timings_ms) >= 10) == (route, True)
+
+
+def test_a_tiling_in_format_1_keeps_its_meaning(stored, monkeypatch):
+    plans = []
+    monkeypatch.setattr(kernel.Plan, "image", lambda *both: plans.append(both))
+    operands = abstract((4, 2, 2**20, 2, 8)), abstract((2,) * 4)
+    (step,) = explain("abcde,fgbd->afcge", *operands, precision="default").steps
+    assert (step.route, len(step.timings_ms) >= 5) == ("kernel", True)
+    ((plan, pair),) = plans
+    assert plan.launch(pair).grid == (16384, 0, 128, 49248)
 
 
 def test_the_first_decision_stands():
