@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import primitives
+from jax.extend.core import JaxprEqn, Var, primitives
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
@@ -22,6 +22,17 @@ def convert(x: jax.Array, dtype: DType, *, weak_type: bool) -> jax.Array:
         x, new_dtype=dtype, weak_type=weak_type, sharding=None
     )
     return converted
+
+
+def as_cast(equation: JaxprEqn, source: Var) -> JaxprEqn:
+    """An equation that defines the same variable, by converting `source`."""
+    out: Any = equation.outvars[0].aval
+    cast: JaxprEqn = equation.replace(
+        primitive=primitives.convert_element_type_p,
+        invars=[source],
+        params={"new_dtype": out.dtype, "weak_type": out.weak_type, "sharding": None},
+    )
+    return cast
 
 
 def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
@@ -46,6 +57,24 @@ def has_pending_reduction(
     if out_sharding is not None:
         parts.append(out_sharding.spec)
     return any(part.reduced or part.unreduced for part in parts)
+
+
+def is_compiled_apart(equation: JaxprEqn) -> bool:
+    """Whether it, and any jaxpr in it, is for a kernel compiler or for the host."""
+    names = ("pallas_call", "core_map", "mpmd_map", "compute_on")
+    place = getattr(equation.ctx, "compute_type", None)
+    return equation.primitive.name in names or place not in (None, "device")
+
+
+def is_plain_dot(dot: JaxprEqn) -> bool:
+    """Whether a `dot_general` asks nothing about where and in what order it sums."""
+    types: list[Any] = [x.aval for x in (*dot.invars, *dot.outvars)]
+    parts = [part for t in types for part in (t.sharding.spec, t.manual_axis_type)]
+    return not (
+        is_compiled_apart(dot)
+        or dot.params.get("reduction_order") is not None
+        or any(part.reduced or part.unreduced for part in parts)
+    )
 
 
 def cotangent_type(primal: Any) -> Any:
