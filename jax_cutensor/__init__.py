@@ -1,10 +1,22 @@
 """An einsum for JAX that runs on NVIDIA cuTENSOR."""
 
 from jax_cutensor._api.contract import contract
+from jax_cutensor._api.dots import dot_general, tensordot, transpose
 from jax_cutensor._api.explain import explain
+from jax_cutensor._api.ncon import ncon
 from jax_cutensor._options import options
 from jax_cutensor._primitive.definition import contractions_saveable
 
 einsum = contract
 
-__all__ = ["contract", "contractions_saveable", "einsum", "explain", "options"]
+__all__ = [
+    "contract",
+    "contractions_saveable",
+    "dot_general",
+    "einsum",
+    "explain",
+    "ncon",
+    "options",
+    "tensordot",
+    "transpose",
+]

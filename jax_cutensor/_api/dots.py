@@ -1,0 +1,147 @@
+"""`tensordot`, `transpose` and `dot_general`, for code that names axes by number."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+from numpy.lib.array_utils import normalize_axis_index
+
+from jax_cutensor import _compat
+from jax_cutensor._api.contract import contract
+from jax_cutensor._network.parsing import Shape
+
+
+def tensordot(
+    a: ArrayLike,
+    b: ArrayLike,
+    axes: int | Sequence[int] | Sequence[Sequence[int]] = 2,
+    *,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+) -> jax.Array:
+    """Sums over pairs of axes, as `jax.numpy.tensordot`.
+
+    Args:
+      a, b: arrays or scalars, of any mix of dtypes.
+      axes: a count, to pair the last axes of `a` with the first of `b`. Or the axes
+        of `a` and those of `b`, as two integers or two sequences.
+      precision, preferred_element_type, out_sharding: as in `contract`.
+
+    Returns:
+      An array with the other axes of `a`, and then those of `b`.
+    """
+    summed = _summed_axes(axes, np.shape(a), np.shape(b))
+    return _dot(
+        a,
+        b,
+        (summed, ((), ())),
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+
+
+def transpose(a: ArrayLike, axes: Sequence[int] | None = None) -> jax.Array:
+    """Permutes axes, as `jax.numpy.transpose`. opt_einsum needs it of a backend."""
+    return jnp.transpose(a, axes)  # One operand is plain JAX under every route.
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
+) -> jax.Array:
+    """A batched contraction, as `jax.lax.dot_general`. Fits flax's `dot_general=`.
+
+    Args:
+      lhs, rhs: arrays or scalars.
+      dimension_numbers: `((lhs_summed, rhs_summed), (lhs_batch, rhs_batch))`, each a
+        sequence of axes.
+      precision, preferred_element_type, out_sharding: as in `contract`.
+
+    Returns:
+      An array with the batch axes, then the other axes of `lhs`, then those of `rhs`.
+    """
+    # lax checks the arguments and names the result's type, as it does not promote
+    # in the way of jax.numpy.
+    lax_dot = functools.partial(
+        lax.dot_general,
+        dimension_numbers=dimension_numbers,
+        precision=precision,
+        preferred_element_type=preferred_element_type,
+        out_sharding=out_sharding,
+    )
+    expected = jax.eval_shape(lax_dot, lhs, rhs)
+    result = _dot(
+        lhs,
+        rhs,
+        dimension_numbers,
+        precision=precision,
+        preferred_element_type=expected.dtype,
+        out_sharding=out_sharding,
+    )
+    return _compat.convert(result, expected.dtype, weak_type=expected.weak_type)
+
+
+def _dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    **keywords: Any,
+) -> jax.Array:
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
+    shared = dict(
+        zip((*rhs_summed, *rhs_batch), (*lhs_summed, *lhs_batch), strict=True)
+    )
+    lhs_labels = range(np.ndim(lhs))
+    rhs_labels = [
+        shared.get(axis, len(lhs_labels) + axis) for axis in range(np.ndim(rhs))
+    ]
+    free = [x for x in (*lhs_labels, *rhs_labels) if x not in shared.values()]
+    return contract(lhs, lhs_labels, rhs, rhs_labels, [*lhs_batch, *free], **keywords)
+
+
+def _summed_axes(axes: Any, a: Shape, b: Shape) -> tuple[Sequence[int], Sequence[int]]:
+    """Checks `axes` against the shapes, raising what `jax.numpy.tensordot` does."""
+    if isinstance(axes, int | np.integer):
+        if not 0 <= axes <= min(len(a), len(b)):
+            raise TypeError(
+                f"axes={axes} must be between 0 and the lesser rank of the operands, "
+                f"whose shapes are {a} and {b}."
+            )
+        axes = range(-axes, 0), range(axes)
+    try:
+        of_a, of_b = (
+            [*map(operator.index, side if np.iterable(side) else [side])]
+            for side in axes
+        )
+    except (TypeError, ValueError):
+        raise TypeError(
+            "axes must be an integer, a pair of integers or a pair of sequences of "
+            f"integers, but is {axes!r}."
+        ) from None
+
+    of_a = [normalize_axis_index(axis, len(a), "operand 0") for axis in of_a]
+    of_b = [normalize_axis_index(axis, len(b), "operand 1") for axis in of_b]
+    if len(set(of_a)) < len(of_a) or len(set(of_b)) < len(of_b):
+        raise TypeError(f"axes={axes} repeats an axis.")
+    # `contract` would broadcast an axis of size 1.
+    a_sizes, b_sizes = [a[axis] for axis in of_a], [b[axis] for axis in of_b]
+    if a_sizes != b_sizes:
+        raise TypeError(
+            f"Axes {of_a} of shape {a} have sizes {a_sizes}, but axes {of_b} of shape "
+            f"{b} have sizes {b_sizes}. Summed axes must match in number and size."
+        )
+    return of_a, of_b

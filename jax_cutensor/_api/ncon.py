@@ -1,0 +1,97 @@
+"""`ncon`, the network notation of tensor-network codes."""
+
+import collections
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from jax_cutensor._api.contract import contract
+
+
+def ncon(
+    tensors: Sequence[ArrayLike], labels: Sequence[Sequence[int]], **keywords: Any
+) -> jax.Array:
+    """Contracts a network whose legs are numbered.
+
+    `ncon([a, b], [[-1, 1], [1, -2]])` is the matrix product of `a` and `b`.
+
+    Args:
+      tensors: arrays or scalars, of any mix of dtypes.
+      labels: for each tensor, an integer for each axis. A positive label is on two
+        axes, which are summed over: a trace, if they are of one tensor. The labels
+        -1, -2, ... are on one axis each, and are the result's axes in that order.
+      **keywords: those of `contract`. The order of the steps comes from `optimize`,
+        and not from the positive labels.
+
+    Raises:
+      ValueError, TypeError: if the labels break these rules or do not fit the tensors.
+    """
+    if not all(isinstance(x, Sequence | np.ndarray) for x in (tensors, labels)):
+        raise TypeError(
+            "Expected a list of tensors and a list of lists of labels, but got a "
+            f"{type(tensors).__name__} and a {type(labels).__name__}."
+        )
+    if len(tensors) != len(labels) or len(tensors) == 0:
+        raise ValueError(
+            "Expected one or more tensors and a list of labels for each, but got "
+            f"{len(tensors)} tensor(s) and {len(labels)} list(s)."
+        )
+
+    arguments: list[Any] = []
+    legs = collections.defaultdict(list)
+    for index, (tensor, given) in enumerate(zip(tensors, labels, strict=True)):
+        shape = np.shape(tensor)
+        term = _read_labels(given, shape, index)
+        arguments += tensor, term
+        for label, size in zip(term, shape, strict=True):
+            legs[label].append((index, size))
+    for label, ends in legs.items():
+        _check_leg(label, ends)
+
+    output = sorted((label for label in legs if label < 0), reverse=True)
+    if output and output[-1] != -len(output):
+        raise ValueError(
+            f"The negative labels must be -1, -2, ... with no gap, but are {output}."
+        )
+    return contract(*arguments, output, **keywords)
+
+
+def _read_labels(labels: Any, shape: tuple[int, ...], index: int) -> list[int]:
+    try:
+        term = [operator.index(label) for label in labels]
+    except TypeError:
+        raise TypeError(
+            f"The labels of tensor {index} must be a sequence of integers, but are "
+            f"{labels!r}."
+        ) from None
+    if len(term) != len(shape):
+        raise ValueError(
+            f"Tensor {index} has shape {shape}, of {len(shape)} axes, but "
+            f"{len(term)} label(s): {term}."
+        )
+    return term
+
+
+def _check_leg(label: int, ends: Sequence[tuple[int, int]]) -> None:
+    """`ends` has the tensor's index and the size, for each axis with this label."""
+    owners, sizes = map(list, zip(*ends, strict=True))
+    if label == 0:
+        raise ValueError(
+            f"Tensor {owners[0]} has the label 0. Summed labels start at 1, and those "
+            "of the output at -1."
+        )
+    if len(ends) != (2 if label > 0 else 1):
+        raise ValueError(
+            f"Label {label} appears {len(ends)} time(s), in tensor(s) {owners}. A "
+            "positive label must appear twice and a negative one once. For other "
+            "patterns, use contract."
+        )
+    if sizes[0] != sizes[-1]:  # `contract` would broadcast an axis of size 1.
+        raise ValueError(
+            f"Label {label} has size {sizes[0]} in tensor {owners[0]}, but size "
+            f"{sizes[1]} in tensor {owners[1]}."
+        )

@@ -1,0 +1,98 @@
+import itertools
+import re
+import sys
+
+import numpy as np
+import pytest
+
+from examples import dmrg, ising, qaoa
+from tests.helpers import primitives
+
+# The stand-in for cuTENSOR is too slow for the full sizes.
+FULL_SIZE = pytest.mark.parametrize(
+    "route", ["auto", pytest.param("cutensor", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+@FULL_SIZE
+def test_dmrg_finds_the_ground_energy(route):
+    assert float(dmrg.ground_energy(16)) == pytest.approx(
+        -20.016387900485142, abs=1e-10, rel=0
+    )
+
+
+def test_dmrg_knows_the_exact_energy():
+    assert dmrg.exact_energy(16) == pytest.approx(-20.016387900485142, rel=1e-14)
+    assert dmrg.exact_energy(2) == pytest.approx(-(5**0.5), rel=1e-14)
+
+
+@FULL_SIZE
+def test_ising_torus(route):
+    np.testing.assert_allclose(
+        ising.thermodynamics(np.float64(0.44), 8),
+        [0.9386923051127407, 1.1489505134950881],
+        rtol=0,
+        atol=1e-11,
+    )
+
+
+def test_a_small_ising_torus_on_the_stand_in(imitation, cutensor):
+    spins = np.reshape(list(itertools.product([1, -1], repeat=9)), (-1, 3, 3))
+    bonds = (spins * (np.roll(spins, 1, 1) + np.roll(spins, 1, 2))).sum((1, 2))
+    weights = np.exp(0.3 * bonds)
+    variance = np.cov(bonds, aweights=weights, ddof=0)
+    np.testing.assert_allclose(
+        ising.thermodynamics(np.float64(0.3), 3),
+        [np.log(weights.sum()) / 9, 0.3**2 * variance / 9],
+        rtol=1e-11,
+    )
+
+
+def test_ising_plot(tmp_path):
+    pytest.importorskip("matplotlib")
+    ising.plot_heat_capacity(8, str(tmp_path / "heat.png"), points=3)
+    assert (tmp_path / "heat.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_qaoa_cut_fraction_and_gradient(route):
+    angles = np.random.default_rng(0).uniform(0, np.pi, (6, 2)).astype("float32")
+    values, gradients = qaoa.landscape(angles, 10)
+    x, y = 4 * angles[:, 0].astype(float), 2 * angles[:, 1].astype(float)
+    assert values.dtype == gradients.dtype == np.float32
+    np.testing.assert_allclose(
+        values, 1 / 2 + np.sin(x) * np.sin(y) / 4, rtol=0, atol=1e-5
+    )
+    np.testing.assert_allclose(
+        gradients.T,
+        [np.cos(x) * np.sin(y), np.sin(x) * np.cos(y) / 2],
+        rtol=0,
+        atol=1e-5,
+    )
+
+
+@pytest.mark.parametrize(
+    "computation",
+    [
+        lambda: dmrg.ground_energy(16),
+        lambda: ising.thermodynamics(np.float64(0.44), 8),
+        lambda: qaoa.landscape(np.zeros((6, 2), "float32"), 10),
+    ],
+    ids=["dmrg", "ising", "qaoa"],
+)
+def test_the_examples_reach_the_primitive(computation):
+    assert "cutensor_contract" in primitives(computation)
+
+
+@pytest.mark.parametrize(
+    ("example", "arguments", "expected"),
+    [
+        (dmrg, "--sites 2 --bond 2 --sweeps 1", r"DMRG +E = -2\.23606797"),
+        (ising, "--size 8", r"ln Z = 0\.93869230.*C = 1\.14895051"),
+        (qaoa, "--qubits 5 --grid 4", r"best cut fraction 0\.75000"),
+    ],
+    ids=["dmrg", "ising", "qaoa"],
+)
+def test_the_command_line(example, arguments, expected, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [example.__file__, *arguments.split()])
+    example.main()
+    assert re.search(expected, capsys.readouterr().out)

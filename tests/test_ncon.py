@@ -1,0 +1,72 @@
+import jax
+import numpy as np
+import pytest
+
+from jax_cutensor import ncon
+from tests.helpers import assert_close, operands, primitives, reference
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "labels"),
+    [
+        ("ij,jk->ik", [(2, 3), (3, 4)], [[-1, 1], [1, -2]]),
+        ("ij,jk->ki", [(2, 3), (3, 4)], np.array([[-2, 7], [7, -1]])),
+        ("ij,jk,ki->", [(2, 3), (3, 4), (4, 2)], [(3, 1), (1, 2), (2, 3)]),
+        ("ii->", [(3, 3)], [[1, 1]]),
+        ("ijik,kl->lj", [(2, 3, 2, 4), (4, 5)], [[1, -2, 1, 2], [2, -1]]),
+        ("i,,j->ji", [(2,), (), (3,)], [[-2], [], [-1]]),
+    ],
+)
+def test_networks(subscripts, shapes, labels):
+    tensors = operands(shapes, "complex128")
+    assert_close(ncon(tensors, labels), reference(subscripts, *tensors))
+
+
+def test_more_labels_than_letters():
+    rotation = np.array([[0.6, -0.8], [0.8, 0.6]])
+    labels = [[i + 1, (i + 1) % 60 + 1] for i in range(60)]
+    expected = np.trace(np.linalg.matrix_power(rotation, 60))
+    assert_close(ncon([rotation] * 60, labels), expected)
+
+
+def test_the_keywords_of_contract():
+    a, b = operands([(2, 3), (3, 4)], "complex64")
+    result = ncon(
+        [a, b],
+        [[-1, 1], [1, -2]],
+        conjugate=[True, False],
+        preferred_element_type="complex128",
+    )
+    assert result.dtype == "complex128"
+    assert_close(result, reference("ij,jk->ik", a.conj(), b))
+    with pytest.raises(TypeError, match="order"):
+        ncon([a, b], [[-1, 1], [1, -2]], order=[1])
+
+
+def test_the_gradient(route):
+    gradient = jax.jit(jax.grad(lambda *xs: ncon(xs, [[1, 2], [2, 3], [3, 1]])))
+    a, b, c = operands([(2, 3), (3, 4), (4, 2)])
+    assert "cutensor_contract" in primitives(gradient, a, b, c)
+    assert_close(gradient(a, b, c), (b @ c).T)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "labels", "error", "message"),
+    [
+        ([], [], ValueError, "one or more tensors"),
+        ([(2,), (2,)], [[1]], ValueError, r"2 tensor\(s\) and 1 list"),
+        ([(2,)], None, TypeError, "list of lists of labels"),
+        ([(2,)], [-1], TypeError, "tensor 0 must be a sequence of integers"),
+        ([(2,), (2,)], [[1], [1.0]], TypeError, "tensor 1 must be a sequence"),
+        ([(2, 3)], [[-1]], ValueError, r"Tensor 0 has shape \(2, 3\)"),
+        ([(2,), (2,)], [[0], [0]], ValueError, "label 0"),
+        ([(2, 3)], [[-1, 1]], ValueError, "Label 1 appears 1 time"),
+        ([(2,)] * 3, [[1]] * 3, ValueError, r"3 time\(s\), in tensor\(s\) \[0, 1, 2\]"),
+        ([(2,), (2,)], [[-1], [-1]], ValueError, "Label -1 appears 2 time"),
+        ([(2, 3)], [[-1, -3]], ValueError, r"no gap, but are \[-1, -3\]"),
+        ([(2,), (1,)], [[1], [1]], ValueError, "size 2 in tensor 0, but size 1 in"),
+    ],
+)
+def test_bad_labels(shapes, labels, error, message):
+    with pytest.raises(error, match=message):
+        ncon(operands(shapes), labels)
