@@ -57,6 +57,17 @@ def _cold(name: str, size: str) -> float:
     return _first_call(name, size, jax_cutensor.contract).seconds
 
 
+def compare(expected: Any, result: Any) -> tuple[float, bool]:
+    """The relative error of a program's result, and whether rounding explains it."""
+    theirs, ours = (jax.device_get(jax.tree.leaves(x)) for x in (expected, result))
+    error = np.max(
+        [np.max(abs(x - y)) / np.max(abs(y)) for x, y in zip(ours, theirs, strict=True)]
+    )
+    # In 32 bits, both sides round to TF32 at every gate.
+    tolerance = 1e-9 if ours[0].dtype in (np.float64, np.complex128) else 5e-2
+    return float(error), bool(error < tolerance)
+
+
 def _warm(name: str, size: str, serialized: tuple[Any, Any, Any]) -> dict[str, Any]:
     call = _first_call(name, size, jax_cutensor.contract)
     programs = {
@@ -68,22 +79,15 @@ def _warm(name: str, size: str, serialized: tuple[Any, Any, Any]) -> dict[str, A
     times = timing.milliseconds(
         {key: timing.jax_batch(f, *call.arguments) for key, f in programs.items()}
     )
-    theirs, ours = (
-        jax.device_get(jax.tree.leaves(f(*call.arguments))) for f in programs.values()
-    )
-    error = np.max(
-        [np.max(abs(x - y)) / np.max(abs(y)) for x, y in zip(ours, theirs, strict=True)]
-    )
-    # In 32 bits, both sides round to TF32 at every gate.
-    tolerance = 1e-9 if ours[0].dtype in (np.float64, np.complex128) else 5e-2
+    error, correct = compare(*(f(*call.arguments) for f in programs.values()))
     return {
         "device": jax.devices()[0].device_kind,
         "jnp_ms": times["jnp"],
         "ms": times["contract"],
         "bytes": call.compiled.memory_analysis().temp_size_in_bytes,
         "warm_seconds": call.seconds,
-        "error": float(error),
-        "correct": bool(error < tolerance),
+        "error": error,
+        "correct": correct,
     }
 
 

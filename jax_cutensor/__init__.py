@@ -1,5 +1,6 @@
 """An einsum for JAX that runs on NVIDIA cuTENSOR."""
 
+from jax_cutensor._api.accelerate import accelerate
 from jax_cutensor._api.contract import contract
 from jax_cutensor._api.dots import dot_general, tensordot, transpose
 from jax_cutensor._api.explain import explain
@@ -10,6 +11,7 @@ from jax_cutensor._primitive.definition import contractions_saveable
 einsum = contract
 
 __all__ = [
+    "accelerate",
     "contract",
     "contractions_saveable",
     "dot_general",

@@ -24,11 +24,12 @@ class Options:
         if not isinstance(self.autotune, bool):
             raise TypeError(f"autotune must be a bool, but is {self.autotune!r}.")
         if self.workspace_limit is not None:
-            object.__setattr__(self, "workspace_limit", _bytes(self.workspace_limit))
+            limit = whole_bytes("workspace_limit", self.workspace_limit)
+            object.__setattr__(self, "workspace_limit", limit)
 
 
-def _bytes(limit: Any) -> int:
-    message = f"workspace_limit must be a whole number of bytes, but is {limit!r}."
+def whole_bytes(name: str, limit: Any) -> int:
+    message = f"{name} must be a whole number of bytes, but is {limit!r}."
     if isinstance(limit, bool) or not isinstance(limit, numbers.Real):
         raise TypeError(message)
     if limit < 0 or not float(limit).is_integer():  # 1e9 is a whole number.

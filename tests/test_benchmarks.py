@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import case, draw, pairs, programs
+from benchmarks import accelerated, case, draw, networks, pairs, programs
 from benchmarks.supervisor import Limits, supervise
 from benchmarks.workloads import PROGRAMS
 from jax_cutensor import contract
@@ -103,3 +103,14 @@ def test_random_cases_are_seeded_and_span_the_ranks():
     cases = draw.draw(seed=1, count=8)
     assert cases == draw.draw(seed=1, count=8) != draw.draw(seed=2, count=8)
     assert [len(cases[i]["shapes"][0]) for i in (0, -1)] == [2, 28]
+
+
+@pytest.mark.parametrize("what", ["lattice", "circuit", "sliced"])
+def test_networks(what, capsys):
+    assert networks.main([what, "--size=tiny", "--optimize=greedy"]) == 0
+    assert ("agree to" if what == "sliced" else "own path") in capsys.readouterr().out
+
+
+def test_accelerated_programs(capsys):
+    assert accelerated.main(["--size=tiny", "--only=vmap_mixed"]) == 0
+    assert "vmap_mixed" in capsys.readouterr().out

@@ -11,14 +11,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jax_cutensor import _precision
-from jax_cutensor._network import parsing, paths
+from jax_cutensor._network import parsing, paths, slicing
+from jax_cutensor._network.schedule import Schedule, schedule
+from jax_cutensor._options import whole_bytes
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
     """All that `contract` was asked, but for the operands' values and types."""
 
-    schedule: paths.Schedule
+    schedule: Schedule
     conjugate: tuple[bool, ...]
     precision: _precision.Precision
     preferred_dtype: str | None  # A name, because NumPy holds that float64 == None.
@@ -33,18 +35,52 @@ def read(
     preferred_element_type: DTypeLike | None,
     out_sharding: NamedSharding | PartitionSpec | None,
     conjugate: Sequence[bool] | None,
+    max_intermediate_bytes: int | None,
 ) -> tuple[Request, list[Any]]:
     expression, given = parsing.split_arguments(*arguments)
     operands = [_operand(value, index) for index, value in enumerate(given)]
     network = parsing.to_network(expression, tuple(map(np.shape, operands)))
+    preferred_dtype = _preferred_dtype(preferred_element_type)
+    if max_intermediate_bytes is None:
+        planned = schedule(network, optimize, None)
+    else:
+        itemsize = _widest_itemsize(operands, preferred_dtype)
+        planned = _sliced(network, optimize, max_intermediate_bytes, itemsize)
     request = Request(
-        schedule=paths.schedule(network, optimize),
+        schedule=planned,
         conjugate=_conjugate(conjugate, len(operands)),
         precision=_precision.parse(precision),
-        preferred_dtype=_preferred_dtype(preferred_element_type),
+        preferred_dtype=preferred_dtype,
         out_sharding=_out_sharding(out_sharding),
     )
     return request, operands
+
+
+def _widest_itemsize(operands: Sequence[Any], preferred_dtype: str | None) -> int:
+    """Of any intermediate. An operand keeps its own width until it meets another."""
+    dtype = jax.dtypes.canonicalize_dtype(
+        preferred_dtype or jax.dtypes.result_type(*operands)
+    )
+    types = [jax.typeof(operand) for operand in operands]
+    return max([dtype.itemsize, *(t.dtype.itemsize for t in types if not t.weak_type)])
+
+
+def _sliced(
+    network: parsing.Network, optimize: paths.Optimize, limit: Any, itemsize: int
+) -> Schedule:
+    limit = whole_bytes("max_intermediate_bytes", limit)
+    if not network.is_static:
+        raise ValueError(
+            "max_intermediate_bytes needs concrete shapes, but some are symbolic."
+        )
+    try:
+        return schedule(network, optimize, limit // itemsize)
+    except slicing.LimitTooLowError as error:
+        raise ValueError(
+            f"max_intermediate_bytes={limit} cannot be met in {slicing.MOST_SLICES} "
+            f"slices. The least that can is {error.least_elements * itemsize}, unless "
+            "another path is given with optimize=."
+        ) from None
 
 
 def _operand(value: Any, index: int) -> Any:

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jax_cutensor import _compat
 from jax_cutensor._api import arguments
-from jax_cutensor._api.evaluation import evaluate
+from jax_cutensor._api.slices import evaluate_in_slices
 from jax_cutensor._network.paths import Optimize
 
 
@@ -25,21 +25,25 @@ def contract(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
     conjugate: Sequence[bool] | None = None,
+    max_intermediate_bytes: int | None = None,
 ) -> jax.Array:
-    """Einstein summation, as `jax.numpy.einsum`, on cuTENSOR where that is faster.
+    """Einstein summation, as `jax.numpy.einsum`, with each pair on its fastest route.
 
     Args:
       subscripts: a string such as `"ij,jk->ik"`. Or the first operand, if operands
         alternate with lists of labels: `contract(a, [0, 1], b, [1, 2], [0, 2])`.
       *operands: arrays or scalars, of any mix of dtypes.
       optimize: how to order the pairwise steps. The name of an opt_einsum algorithm,
-        a `PathOptimizer`, a path, `True` for `"optimal"` or `False` for no search.
+        `"cuquantum"`, an optimiser of opt_einsum's or cotengra's, a path, `True` for
+        `"optimal"` or `False` for no search.
       precision: as in `jax.lax.dot_general`. By default, float32 and complex64 may be
         multiplied in TF32 on a GPU. `"highest"` forbids that.
       preferred_element_type: the result's dtype, by default the operands' promoted one.
       out_sharding: the result's sharding over the mesh's explicit axes.
-      conjugate: for each operand, whether to use its complex conjugate. cuTENSOR
-        conjugates as it reads, so this saves the copy that `x.conj()` makes.
+      conjugate: for each operand, whether to use its complex conjugate. That is done
+        as it is read, which saves the copy that `x.conj()` makes.
+      max_intermediate_bytes: a bound on each intermediate, per example under `vmap`.
+        It is met by evaluating the network in slices, at the cost of more arithmetic.
 
     Returns:
       An array with the shape, dtype and weak type that `jax.numpy.einsum` gives.
@@ -54,6 +58,7 @@ def contract(
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
         conjugate=conjugate,
+        max_intermediate_bytes=max_intermediate_bytes,
     )
     result: jax.Array = _contract(request, *arrays)
     return result
@@ -62,11 +67,16 @@ def contract(
 # An eager call then runs one cached executable, and a traced call is traced once.
 @functools.partial(jax.jit, static_argnums=0, inline=_compat.INLINE)
 def _contract(request: arguments.Request, *operands: jax.Array) -> jax.Array:
-    if request.out_sharding is None or len(request.schedule.steps) <= 1:
-        return evaluate(request, *operands)
+    schedule = request.schedule
+    if request.out_sharding is None or (
+        len(schedule.steps) <= 1 and not schedule.parts
+    ):
+        return evaluate_in_slices(request, *operands)
     # Nothing says how to shard the intermediates, so that is left to XLA.
     with_auto_axes = jax.sharding.auto_axes(
-        functools.partial(evaluate, dataclasses.replace(request, out_sharding=None)),
+        functools.partial(
+            evaluate_in_slices, dataclasses.replace(request, out_sharding=None)
+        ),
         axes=request.out_sharding.mesh.explicit_axes,
         out_sharding=request.out_sharding,
     )

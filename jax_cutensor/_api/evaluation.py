@@ -1,5 +1,9 @@
 """Evaluates a schedule: plain JAX for each operand alone, the primitive for pairs."""
 
+import bisect
+import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,12 +14,16 @@ from jax.sharding import NamedSharding
 from jax_cutensor import _compat, _dtypes
 from jax_cutensor._api import arguments
 from jax_cutensor._dtypes import DType
+from jax_cutensor._network.schedule import Schedule
 from jax_cutensor._options import current_options
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._primitive.definition import contract_pair, to_pair
 
 # A pair, or one operand before and after its own step.
 Work = Pair | tuple[Tensor, Tensor]
+Tensors = dict[int, jax.Array]  # Those that are yet to be used, by their numbers.
+
+_STORED_AT_ONCE = 4  # Times the limit on an intermediate.
 
 
 def evaluate(
@@ -28,7 +36,7 @@ def evaluate(
     operands = tuple(map(jnp.asarray, operands))  # Unless `jit` is off, it did this.
     dtype, weak_type = _result_type(operands, request.preferred_dtype)
 
-    tensors = []
+    tensors: Tensors = {}
     for index, operand in enumerate(operands):
         tensor = _cast(operand, dtype, request.preferred_dtype is not None)
         sharding = None if schedule.steps else request.out_sharding
@@ -38,11 +46,13 @@ def evaluate(
             tensor = _reduce(tensor, f"{modes}->{kept}", dtype, sharding)
             if observe:
                 observe((before, Tensor(kept, tensor.shape, tensor.dtype)))
-        tensors.append(tensor)
+        tensors[index] = tensor
 
     conjugate = [*request.conjugate, *(False for _ in schedule.steps)]
-    for step in schedule.steps:
-        lhs, rhs = tensors[step.lhs], tensors[step.rhs]
+
+    def take_step(index: int, tensors: Tensors) -> None:
+        step = schedule.steps[index]
+        lhs, rhs = tensors.pop(step.lhs), tensors.pop(step.rhs)
         params: dict[str, Any] = {
             "subscripts": step.subscripts,
             "conjugate": (conjugate[step.lhs], conjugate[step.rhs]),
@@ -52,17 +62,45 @@ def evaluate(
         if observe:
             observe(to_pair(lhs, rhs, **params))
         with jax.named_scope(str(step.subscripts)):  # For the profiler.
-            product = contract_pair(
+            tensors[len(operands) + index] = contract_pair(
                 lhs,
                 rhs,
                 **params,
                 options=current_options(),
                 out_sharding=request.out_sharding,
             )
-        tensors.append(product)
 
-    result = jnp.conj(tensors[-1]) if conjugate[-1] else tensors[-1]
+    (result,) = _take_steps(schedule, take_step, tensors).values()
+    result = jnp.conj(result) if conjugate[-1] else result
     return _compat.convert(result, dtype, weak_type=weak_type)
+
+
+def _take_steps(
+    schedule: Schedule, take_step: Callable[[int, Tensors], None], tensors: Tensors
+) -> Tensors:
+    """Under a limit, the gradient stores a few times that, and recomputes the rest.
+
+    It keeps what is live halfway, and goes back over the first half only later.
+    """
+    extents, limit = schedule.slice_extents, schedule.most_elements
+
+    def size(index: int) -> int:
+        return math.prod(extents[mode] for mode in schedule.steps[index].subscripts.out)
+
+    def run(steps: range, tensors: Tensors) -> Tensors:
+        stored = (
+            [] if limit is None else list(itertools.accumulate(map(size, steps[:-1])))
+        )
+        if not stored or stored[-1] <= _STORED_AT_ONCE * (limit or 0):
+            tensors = dict(tensors)
+            for index in steps:
+                take_step(index, tensors)
+            return tensors
+        half = max(1, bisect.bisect(stored, stored[-1] // 2))
+        earlier = jax.checkpoint(functools.partial(run, steps[:half]))
+        return run(steps[half:], earlier(tensors))
+
+    return run(range(len(schedule.steps)), tensors)
 
 
 def _result_type(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -30,6 +30,7 @@ def explain(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
     conjugate: Sequence[bool] | None = None,
+    max_intermediate_bytes: int | None = None,
 ) -> Explanation:
     """Says how `contract` would run with these arguments, and why.
 
@@ -38,7 +39,7 @@ def explain(
 
     Returns:
       A frozen object that prints as a table. It has `flops`,
-      `largest_intermediate_bytes`, `slices` and `steps`.
+      `largest_intermediate_bytes`, `slices`, `steps` and `unsliced_flops`.
     """
     request, arrays = arguments.read(
         (subscripts, *operands),
@@ -47,35 +48,51 @@ def explain(
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
         conjugate=conjugate,
+        max_intermediate_bytes=max_intermediate_bytes,
     )
-    if not all(isinstance(n, int) for _, n in request.schedule.network.extents):
+    schedule = request.schedule
+    if not schedule.network.is_static:
         raise ValueError(
             "explain needs concrete shapes, but some extents are symbolic."
         )
-    work: list[evaluation.Work] = []
-    trace = functools.partial(
-        evaluation.evaluate,
-        dataclasses.replace(request, out_sharding=None),
-        observe=work.append,
-    )
-    jax.eval_shape(trace, *map(_without_sharding, arrays))
-
     target = _target(arrays, request.out_sharding)
     steps = tuple(
         _pair_step(item, target) if isinstance(item, Pair) else _single_step(*item)
-        for item in work
+        for item in _trace(request, arrays, schedule.slice_extents)
     )
+    flops = unsliced_flops = schedule.slices * sum(step.flops for step in steps)
+    if schedule.parts:
+        unsliced_flops = sum(
+            item.flops if isinstance(item, Pair) else _single_step(*item).flops
+            for item in _trace(request, arrays, dict(schedule.network.extents))
+        )
     return Explanation(
-        flops=sum(step.flops for step in steps),
+        flops=flops,
         largest_intermediate_bytes=max((s.result_bytes for s in steps[:-1]), default=0),
-        slices=1,
+        slices=schedule.slices,
         steps=steps,
+        unsliced_flops=unsliced_flops,
     )
 
 
-def _without_sharding(operand: Any) -> jax.ShapeDtypeStruct:
-    aval = jax.typeof(operand)
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+def _trace(
+    request: arguments.Request, operands: Sequence[Any], extents: Mapping[str, int]
+) -> list[evaluation.Work]:
+    """The steps, for unsharded operands with these extents."""
+    types = [
+        jax.ShapeDtypeStruct(
+            [extents[mode] for mode in modes], aval.dtype, weak_type=aval.weak_type
+        )
+        for modes, aval in zip(
+            request.schedule.network.inputs, map(jax.typeof, operands), strict=True
+        )
+    ]
+    work: list[evaluation.Work] = []
+    request = dataclasses.replace(request, out_sharding=None)
+    jax.eval_shape(
+        functools.partial(evaluation.evaluate, request, observe=work.append), *types
+    )
+    return work
 
 
 def _is_sharded(operands: Sequence[Any], out_sharding: NamedSharding | None) -> bool:

@@ -36,13 +36,15 @@ class Explanation:
 
     Attributes:
       largest_intermediate_bytes: of any step's result but the last.
-      slices: how many times the steps are run.
+      slices: how many times the steps are run. `flops` counts every run.
+      unsliced_flops: what the same path would take with no limit on intermediates.
     """
 
     flops: int
     largest_intermediate_bytes: int
     slices: int
     steps: tuple[Step, ...]
+    unsliced_flops: int
 
     def __repr__(self) -> str:
         rows = self._rows()
@@ -64,7 +66,13 @@ class Explanation:
 
     def _totals(self) -> str:
         largest = _size(self.largest_intermediate_bytes)
-        return f"{self.flops:.3g} FLOPs in all; the largest intermediate is {largest}"
+        text = f"{self.flops:.3g} FLOPs in all; the largest intermediate is {largest}"
+        if self.slices > 1:
+            cost = self.flops / max(self.unsliced_flops, 1)
+            text += (
+                f"; {self.slices} slices, at {cost:.3g} times the FLOPs of no slicing"
+            )
+        return text
 
     def _rows(self) -> list[tuple[str, ...]]:
         heading = "step operands FLOPs bytes result workspace arithmetic route ms why"

@@ -29,6 +29,10 @@ class Network:
     output: str
     extents: tuple[tuple[str, int], ...]
 
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(extent, int) for _, extent in self.extents)
+
 
 @dataclasses.dataclass(frozen=True)
 class _EllipsisAxis:

@@ -1,0 +1,84 @@
+"""Evaluates a sliced schedule in loops, whose size does not depend on the slices'."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_cutensor import _compat, _dtypes
+from jax_cutensor._api.arguments import Request
+from jax_cutensor._api.evaluation import evaluate
+
+Positions = Mapping[str, jax.Array]  # For each mode that is sliced, which of its parts.
+
+
+def evaluate_in_slices(request: Request, *operands: jax.Array) -> jax.Array:
+    schedule = request.schedule
+    if not schedule.parts:
+        return evaluate(request, *operands)
+    operands = tuple(map(jnp.asarray, operands))
+    network, widths = schedule.network, schedule.slice_extents
+    kept = {mode: n for mode, n in schedule.parts if mode in network.output}
+    summed = {mode: n for mode, n in schedule.parts if mode not in kept}
+
+    def cut(operand: jax.Array, modes: str, positions: Positions) -> jax.Array:
+        for axis, mode in enumerate(modes):
+            if mode in positions:
+                start = positions[mode] * widths[mode]
+                operand = lax.dynamic_slice_in_dim(operand, start, widths[mode], axis)
+        return operand
+
+    # The gradient computes each slice again, where a loop would store them all.
+    @jax.checkpoint
+    def one_slice(outer: jax.Array, inner: jax.Array) -> jax.Array:
+        positions = _positions(outer, kept) | _positions(inner, summed)
+        terms = zip(operands, network.inputs, strict=True)
+        return evaluate(request, *(cut(*term, positions) for term in terms))
+
+    first = jnp.zeros((), int)
+    block = jax.eval_shape(one_slice, first, first)
+    dtype = _dtypes.FLOAT32 if block.dtype in _dtypes.HALVES else block.dtype
+
+    def one_block(outer: jax.Array) -> jax.Array:
+        """The sum that gives one block of the result."""
+        if not summed:
+            return jnp.asarray(one_slice(outer, first))
+
+        def add(carry: Any, _: None) -> tuple[Any, None]:
+            inner, total = carry
+            return (inner + 1, total + one_slice(outer, inner).astype(dtype)), None
+
+        zeros, *_ = _compat.vary_alike(jnp.zeros(block.shape, dtype), *operands)
+        (_, total), _ = lax.scan(add, (first, zeros), length=math.prod(summed.values()))
+        return jnp.asarray(total).astype(block.dtype)
+
+    if kept:
+        blocks = lax.map(one_block, jnp.arange(math.prod(kept.values())))
+        result = _assemble(blocks, kept, network.output)
+    else:
+        result = one_block(first)
+    return _compat.convert(result, block.dtype, weak_type=block.weak_type)
+
+
+def _positions(index: jax.Array, parts: Mapping[str, int]) -> dict[str, jax.Array]:
+    positions = {}
+    for mode in reversed(list(parts)):
+        index, positions[mode] = jnp.divmod(index, parts[mode])
+    return positions
+
+
+def _assemble(
+    blocks: jax.Array, parts: Mapping[str, int], output: Sequence[str]
+) -> jax.Array:
+    """Puts the blocks, which are stacked along the first axis, side by side."""
+    widths = blocks.shape[1:]
+    blocks = blocks.reshape(*parts.values(), *widths)
+    # Each axis of parts goes just before the axis that it is a part of.
+    places = [2 * output.index(mode) for mode in parts]
+    places += [2 * axis + 1 for axis in range(len(output))]
+    shape = [parts.get(mode, 1) * n for mode, n in zip(output, widths, strict=True)]
+    return blocks.transpose(np.argsort(places).tolist()).reshape(shape)
