@@ -30,7 +30,7 @@ _LIMITS = {"gpu": 64 << 20, "tiny": 256}
 
 
 def _operands(shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
-    """Scaled so that the result is of order 1."""
+    """Scaled so that the mean square of the result is 1."""
     random = np.random.default_rng(0)
     return [
         jnp.asarray(
@@ -98,11 +98,9 @@ def _race(name: str, network: lattices.Network, optimize: str) -> bool:
         except Exception as error:  # Its errors have no common base.
             print(f"{name}: cuQuantum failed: {error!r:.200}")
     for key, ms in timing.milliseconds(batches).items():
-        print(f"{name:8} {key:22} {ms:9.3f} ms   {values[key]:.4f}", flush=True)
+        print(f"{name:8} {key:22} {ms:9.3f} ms   {values[key]:.4g}", flush=True)
     # Every step rounds to TF32, and the terms cancel.
-    return bool(
-        np.allclose([*values.values()], values["contract"], atol=0.05, rtol=0.05)
-    )
+    return bool(np.allclose([*values.values()], values["contract"], atol=0, rtol=0.05))
 
 
 def _sliced_gradient(network: lattices.Network, optimize: str, limit: int) -> bool:

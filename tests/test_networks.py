@@ -49,6 +49,7 @@ def test_a_path_is_found_once_for_each_expression_and_shapes():
         assert_close(
             contract(LATTICE, *arrays, optimize=optimizer), expected(LATTICE, *arrays)
         )
+    explain(LATTICE, *arrays, optimize=optimizer, max_intermediate_bytes=256)
     assert optimizer.calls == 1
     contract("ab,bc,cd", *operands([(2, 2)] * 3), optimize=optimizer)
     assert optimizer.calls == 2
@@ -267,6 +268,55 @@ def test_slices_keep_the_type_and_add_up_widely(dtype):
     ones = [np.ones(shape, dtype) for shape in [(4096,), (4096,), (4096,)]]
     result = contract("i,i,i->", *ones, max_intermediate_bytes=ones[0].itemsize)
     assert (result.dtype, result) == (dtype, np.array(4096).astype(dtype))
+
+
+@pytest.mark.parametrize("other", ["bfloat16", "float32"])
+def test_a_narrow_operand_s_gradient_adds_up_widely(other):
+    a, b, c = (
+        jnp.ones((4096, 2), other),
+        jnp.ones((2, 2), "bfloat16"),
+        jnp.ones((2, 4096), other),
+    )
+
+    def trace(b):
+        return contract("ab,bc,ca->", a, b, c, optimize=False, max_intermediate_bytes=8)
+
+    np.testing.assert_array_equal(jax.grad(trace)(b).astype("f"), 4096)
+
+
+def test_8_bit_slices_add_up_widely():
+    ones = [jnp.ones(64, jnp.float8_e4m3fn)] * 3
+    assert float(contract("i,i,i->", *ones, max_intermediate_bytes=1)) == 64
+
+
+def test_a_gradient_of_a_gradient_keeps_to_the_limit_too():
+    def squared(function):
+        return jax.grad(lambda *arrays: jnp.sum(function(*arrays) ** 2))
+
+    chain = functools.partial(
+        contract, "ab,bc,cd->ad", optimize=False, max_intermediate_bytes=MIB
+    )
+    types = abstract((4096, 4)), abstract((4, 4096)), abstract((4096, 4))
+    compiled = jax.jit(squared(squared(chain))).lower(*types).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 16 * MIB  # Unsliced, 64.
+
+
+def test_the_result_is_cut_rather_than_added_to_many_times():
+    types = abstract((2048, 4)), abstract((4, 4096)), abstract((4096, 2048))
+    report = explain("ab,bc,cd->ad", *types, optimize=False, max_intermediate_bytes=MIB)
+    assert report.steps[-1].result_bytes <= MIB
+
+
+@pytest.mark.parametrize("limit", [8, 128])
+def test_slices_of_explicitly_sharded_operands(limit):
+    arrays = operands([(8, 8)] * 4)
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))):
+        rows = jax.device_put(arrays[0], jax.P("x", None))
+        result = contract(
+            "ab,bc,cd,de->ae", rows, *arrays[1:], max_intermediate_bytes=limit
+        )
+    assert result.sharding.spec == jax.P("x", None)
+    assert_close(result, reference("ab,bc,cd,de->ae", *arrays))
 
 
 def test_a_limit_that_cannot_be_met_names_the_least_that_can():

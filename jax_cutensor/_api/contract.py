@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jax_cutensor import _compat
 from jax_cutensor._api import arguments
+from jax_cutensor._api.evaluation import evaluate
 from jax_cutensor._api.slices import evaluate_in_slices
 from jax_cutensor._network.paths import Optimize
 
@@ -67,18 +68,31 @@ def contract(
 # An eager call then runs one cached executable, and a traced call is traced once.
 @functools.partial(jax.jit, static_argnums=0, inline=_compat.INLINE)
 def _contract(request: arguments.Request, *operands: jax.Array) -> jax.Array:
-    schedule = request.schedule
-    if request.out_sharding is None or (
-        len(schedule.steps) <= 1 and not schedule.parts
-    ):
+    schedule, sharding = request.schedule, request.out_sharding
+    if schedule.parts and sharding is None:
+        sharding = _explicit_sharding(request, operands)
+    if sharding is None or (len(schedule.steps) <= 1 and not schedule.parts):
         return evaluate_in_slices(request, *operands)
     # Nothing says how to shard the intermediates, so that is left to XLA.
     with_auto_axes = jax.sharding.auto_axes(
         functools.partial(
             evaluate_in_slices, dataclasses.replace(request, out_sharding=None)
         ),
-        axes=request.out_sharding.mesh.explicit_axes,
-        out_sharding=request.out_sharding,
+        axes=sharding.mesh.explicit_axes,
+        out_sharding=sharding,
     )
     result: jax.Array = with_auto_axes(*operands)
     return result
+
+
+def _explicit_sharding(
+    request: arguments.Request, operands: Sequence[jax.Array]
+) -> NamedSharding | None:
+    """The one that the result would have without slicing, if any operand has one."""
+    if not any(any(jax.typeof(x).sharding.spec.partitions) for x in operands):
+        return None
+    (result,) = jax.make_jaxpr(functools.partial(evaluate, request))(
+        *operands
+    ).out_avals
+    sharding: NamedSharding = result.sharding
+    return sharding

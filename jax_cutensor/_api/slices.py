@@ -32,16 +32,28 @@ def evaluate_in_slices(request: Request, *operands: jax.Array) -> jax.Array:
                 operand = lax.dynamic_slice_in_dim(operand, start, widths[mode], axis)
         return operand
 
-    # The gradient computes each slice again, where a loop would store them all.
+    # A loop adds up an operand's cotangents in its dtype, so a narrow one is widened.
+    dtypes = [operand.dtype for operand in operands]
+    wide = [
+        x
+        if dict(schedule.parts).keys() <= set(modes)
+        else _cast(x, _accumulator(x.dtype))
+        for x, modes in zip(operands, network.inputs, strict=True)
+    ]
+
+    # The gradient computes each slice again, where a loop would store them all. Each
+    # reverse pass uses up one checkpoint, and second derivatives are common.
+    @jax.checkpoint
     @jax.checkpoint
     def one_slice(outer: jax.Array, inner: jax.Array) -> jax.Array:
         positions = _positions(outer, kept) | _positions(inner, summed)
-        terms = zip(operands, network.inputs, strict=True)
-        return evaluate(request, *(cut(*term, positions) for term in terms))
+        terms = zip(wide, network.inputs, dtypes, strict=True)
+        pieces = (_cast(cut(x, modes, positions), dtype) for x, modes, dtype in terms)
+        return evaluate(request, *pieces)
 
     first = jnp.zeros((), int)
     block = jax.eval_shape(one_slice, first, first)
-    dtype = _dtypes.FLOAT32 if block.dtype in _dtypes.HALVES else block.dtype
+    dtype = _accumulator(block.dtype)
 
     def one_block(outer: jax.Array) -> jax.Array:
         """The sum that gives one block of the result."""
@@ -62,6 +74,15 @@ def evaluate_in_slices(request: Request, *operands: jax.Array) -> jax.Array:
     else:
         result = one_block(first)
     return _compat.convert(result, block.dtype, weak_type=block.weak_type)
+
+
+def _accumulator(dtype: _dtypes.DType) -> _dtypes.DType:
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return _dtypes.FLOAT32 if is_narrow else dtype
+
+
+def _cast(x: jax.Array, dtype: _dtypes.DType) -> jax.Array:
+    return _compat.convert(x, dtype, weak_type=jax.typeof(x).weak_type)
 
 
 def _positions(index: jax.Array, parts: Mapping[str, int]) -> dict[str, jax.Array]:

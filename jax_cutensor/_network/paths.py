@@ -1,6 +1,7 @@
 """Finds the order in which a network's operands are contracted."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -48,6 +49,7 @@ def nominal_extents(network: Network) -> dict[str, int]:
     }
 
 
+@functools.lru_cache(maxsize=4096)
 def find(
     network: Network, method: Method, most_elements: int | None
 ) -> tuple[Path, dict[str, int]]:

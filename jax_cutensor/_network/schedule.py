@@ -57,7 +57,10 @@ def schedule(
 def _schedule(
     network: Network, optimize: paths.Method, most_elements: int | None
 ) -> Schedule:
-    path, suggested = paths.find(network, optimize, most_elements)
+    slices_too = optimize == "cuquantum"  # Other paths do not depend on the limit.
+    path, suggested = paths.find(
+        network, optimize, most_elements if slices_too else None
+    )
     plain = _steps(network, path)
     extents = paths.nominal_extents(network)
     if most_elements is not None and 0 not in dict(network.extents).values():
@@ -110,6 +113,7 @@ def _parts(
         "".join(dict.fromkeys(step.subscripts.lhs + step.subscripts.rhs))
         for step in plain.steps
     ]
+    loops.append(plain.network.output)  # Each part of a sum adds to the whole result.
     return slicing.choose_parts(made[:-1], loops, extents, most_elements, suggested)
 
 
