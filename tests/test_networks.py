@@ -227,6 +227,11 @@ def test_the_program_does_not_grow_with_the_slices():
     assert len(steps(16)) == len(steps(1024))
 
 
+@pytest.mark.xfail(
+    jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu",
+    reason="there, XLA merges what a checkpoint recomputes with the first computation",
+    strict=True,
+)
 def test_the_gradient_keeps_to_the_order_of_the_limit():
     labels = [[0, 1], *([n, n + 1] for n in range(1, 61)), [61, 0]]
     shapes = [(8192, 32), *[(32, 32)] * 60, (32, 8192)]

@@ -18,12 +18,19 @@ _NO_LIMIT = 1 << 62
 
 def bindings() -> Any:
     try:
-        return importlib.import_module("cuquantum.bindings.cutensornet")
-    except ImportError as error:
+        cutn = importlib.import_module("cuquantum.bindings.cutensornet")
+        cutn.get_version()  # This loads the libraries.
+    except (ImportError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        wheels = {
+            12: "cuquantum-python-cu12 nvidia-cublas-cu12 nvidia-cusolver-cu12",
+            13: "cuquantum-python-cu13 nvidia-cublas nvidia-cusolver",
+        }[_shim.cuda_version()]
         raise ImportError(
-            f"optimize='cuquantum' needs cuQuantum ({error}). Run "
-            f"`pip install cuquantum-python-cu{_shim.cuda_version()}`."
+            f"optimize='cuquantum' needs cuQuantum ({cause}). "
+            f"Run `pip install {wheels}`."
         ) from None
+    return cutn
 
 
 def search(
