@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import numbers
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,18 @@ class Options:
         if self.workspace_limit is not None:
             limit = whole_bytes("workspace_limit", self.workspace_limit)
             object.__setattr__(self, "workspace_limit", limit)
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether these, or XLA's flags, ask for the same bits in every run."""
+        text = os.environ.get("XLA_FLAGS", "")
+        flags = dict(re.findall(r"--xla_gpu_(\w+)=?(\S*)", text))
+        switches = ("deterministic_ops", "exclude_nondeterministic_ops")
+        return (
+            not self.autotune
+            or flags.get("autotune_level") == "0"
+            or any(flags.get(s, "0").lower() not in ("0", "false") for s in switches)
+        )
 
 
 def whole_bytes(name: str, limit: Any) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opt_einsum import get_symbol
 
@@ -23,6 +23,19 @@ class Subscripts(NamedTuple):
     lhs: str
     rhs: str
     out: str
+
+    @classmethod
+    def of_dot(cls, lhs_rank: int, rhs_rank: int, dimensions: Any) -> "Subscripts":
+        """Those of a `dot_general` with these dimension numbers."""
+        (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimensions
+        shared = dict(
+            zip((*rhs_summed, *rhs_batch), (*lhs_summed, *lhs_batch), strict=True)
+        )
+        lhs = "".join(map(get_symbol, range(lhs_rank)))
+        rhs = "".join(get_symbol(shared.get(i, lhs_rank + i)) for i in range(rhs_rank))
+        batch = "".join(lhs[axis] for axis in lhs_batch)
+        free = "".join(mode for mode in lhs + rhs if (mode in lhs) != (mode in rhs))
+        return cls(lhs, rhs, batch + free)
 
     def __repr__(self) -> str:
         return f"{self.lhs},{self.rhs}->{self.out}"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import numpy as np
 
 CALL_TARGET = "jax_cutensor_contract"
 KERNEL_CALL_TARGET = "jax_cutensor_kernel"
@@ -57,6 +58,20 @@ def register(module: Any, platform: str) -> None:
     jax.ffi.register_ffi_type(f"{CALL_TARGET}_state", module.state_type(), platform)
     jax.ffi.register_ffi_target(CALL_TARGET, module.cutensor_stages(), platform)
     jax.ffi.register_ffi_target(KERNEL_CALL_TARGET, module.kernel_stages(), platform)
+
+
+def call(
+    target: str,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    out: jax.ShapeDtypeStruct,
+    workspace_bytes: int,
+    **attributes: Any,
+) -> jax.Array:
+    """Traces a custom call. Its workspace is a second result, so that XLA owns it."""
+    results = [out, jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)]
+    version = np.int64(FORMAT_VERSION)
+    return jax.ffi.ffi_call(target, results)(lhs, rhs, version=version, **attributes)[0]
 
 
 def local_gpu() -> jax.Device | None:

@@ -1,5 +1,7 @@
+import collections
 import itertools
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -105,6 +107,12 @@ def custom_calls(program):
 
 def kernel_calls(program):
     return [line for line in program.splitlines() if f"@{KERNEL_CALL_TARGET}" in line]
+
+
+def collectives(compiled):
+    """How many of each kind a compiled program has."""
+    kinds = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
+    return collections.Counter(re.findall(rf" ({kinds})(?:-start)?\(", compiled))
 
 
 def run_python(code, *flags, cwd=None, **environment):

@@ -96,7 +96,7 @@ def test_sharded_operands():
     reports = [explain("ij,ik", x, x)]
     jax.make_jaxpr(lambda x: reports.append(explain("ij,ik", x, x)))(x)
     with jax.set_mesh(mesh):
-        reports.append(explain(*APPLY))
+        reports.append(explain("ij,ik", abstract((4, 4)), abstract((4, 4))))
     assert ["sharded" in report.steps[0].reason for report in reports] == [True] * 3
 
 

@@ -1,5 +1,6 @@
 """What only a real GPU can show. These measure its memory, so run them in series."""
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 from jax_cutensor import _shim, contract, options
-from tests.helpers import abstract, output_of
+from tests.helpers import abstract, assert_close, operands, output_of
 
 pytestmark = pytest.mark.gpu
 
@@ -259,3 +260,37 @@ def test_kernels_past_two_to_the_30_terms_are_accurate_and_repeat():
     assert len({float(total(noise)) for _ in range(5)}) == 1
     x = np.asarray(noise, np.float64)
     assert float(total(noise)) == pytest.approx(x @ x, rel=2e-7)
+
+
+@pytest.mark.parametrize("name", ["auto", "cutensor", "kernel"])
+@pytest.mark.parametrize(
+    "context", ["auto", "explicit", "checked", "unchecked", "pmap"]
+)
+def test_each_context_on_a_mesh_of_one_gpu(context, name):
+    kind = getattr(jax.sharding.AxisType, "Auto" if context == "auto" else "Explicit")
+    mesh = jax.make_mesh((1, 1), ("x", "y"), (kind, kind), devices=jax.devices()[:1])
+    specs = jax.P("x", "y"), jax.P("y")
+    arrays = operands([(1024, 5, 2, 1024), (5, 5, 2, 2)])  # Large enough for `auto`.
+
+    def gradients(einsum):
+        product = functools.partial(einsum, "awsc,wxus->auxc")
+        if context == "explicit":
+            product = functools.partial(product, out_sharding=jax.P("x"))
+        elif context.endswith("checked"):
+            product = jax.shard_map(
+                lambda *xs, local=product: jax.lax.psum(local(*xs), "y"),
+                in_specs=specs,
+                out_specs=jax.P("x"),
+                check_vma=context == "checked",
+            )
+        return jax.value_and_grad(lambda *xs: (product(*xs) ** 2).sum(), (0, 1))
+
+    with options(route=name), contextlib.ExitStack() as stack:
+        if context == "pmap":
+            transform, arrays = jax.pmap, [x[None] for x in arrays]
+        else:
+            stack.enter_context(jax.set_mesh(mesh))
+            transform, arrays = jax.jit, jax.device_put(tuple(arrays), specs)
+        ours = transform(gradients(contract))
+        assert "jax_cutensor_" in ours.lower(*arrays).as_text()
+        assert_close(ours(*arrays), transform(gradients(jnp.einsum))(*arrays), 1e-11)

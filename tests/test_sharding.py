@@ -1,6 +1,8 @@
 """Sharded operands on four CPU devices, lowered by the rule for CUDA."""
 
+import concurrent.futures
 import functools
+import logging
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +12,45 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_cutensor import contract, options
-from tests.helpers import assert_close, custom_calls, operands
+from jax_cutensor import accelerate, contract, explain, options
+from jax_cutensor._selection import rules
+from tests.helpers import (
+    abstract,
+    assert_close,
+    collectives,
+    custom_calls,
+    operands,
+    output_of,
+)
 
 pytestmark = pytest.mark.usefixtures("imitation")
 
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+each_axis_type = pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=str)
 
-def make_mesh(axis_type):
-    return jax.make_mesh((4,), ("x",), (axis_type,), devices=jax.devices("cpu"))
+PRODUCT = "ibj,bjk->kbi"
+SHAPES = [(8, 4, 12), (4, 12, 16)]
+# For each case: the mesh's shape, each mode's axes, and the result's spec.
+CASES = {
+    "replicated": ((4,), {}, P()),
+    "batch": ((4,), {"b": "x"}, P(None, "x")),
+    "free": ((4,), {"i": "x"}, P(None, None, "x")),
+    "summed": ((4,), {"j": "x"}, P()),
+    "summed-and-scattered": ((4,), {"j": "x"}, P("x")),
+    "both-free": ((2, 2), {"i": "x", "k": "y"}, P("y", None, "x")),
+    "batch-and-summed": ((2, 2), {"b": "y", "j": "x"}, P(None, "y")),
+    "summed-twice": ((2, 2), {"j": ("y", "x")}, P()),
+    "batch-twice": ((2, 2), {"b": ("y", "x")}, P(None, ("y", "x"))),
+    "half-of-the-mesh": ((2, 2), {"k": "y"}, P("y")),
+}
+
+
+def make_mesh(*axis_types, shape=None):
+    shape = shape or ((4,), (2, 2))[len(axis_types) - 1]
+    types = axis_types * (len(shape) // len(axis_types))
+    return jax.make_mesh(
+        shape, tuple("xy")[: len(shape)], types, devices=jax.devices("cpu")
+    )
 
 
 def shard(mesh, arrays, specs):
@@ -27,47 +60,321 @@ def shard(mesh, arrays, specs):
     ]
 
 
-def value_and_gradients(product):
-    def loss(*arrays):
-        result = product(*arrays)
-        return jnp.sum(jnp.abs(result) ** 2), result
-
-    return jax.jit(jax.grad(loss, (0, 1), has_aux=True))
+def specs_of(subscripts, axes):
+    terms = subscripts.partition("->")[0].split(",")
+    return [P(*map(axes.get, term)) for term in terms]
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize(
-    ("specs", "out_spec"),
-    [
-        ((P("x"), P("x")), None),
-        ((P(None, "x"), P()), None),
-        ((P(None, None, "x"), P(None, "x")), P()),
-        ((P(None, None, "x"), P(None, "x")), P("x")),
-    ],
-    ids=["batch", "free", "summed", "summed-and-scattered"],
-)
-def test_values_and_gradients(axis_type, specs, out_spec):
-    mesh = make_mesh(axis_type)
-    arrays = operands([(4, 8, 12), (4, 12, 16)], ["float64", "complex128"])
-    expected = value_and_gradients(functools.partial(jnp.einsum, "bij,bjk->kbi"))(
-        *arrays
-    )
-    out_sharding = out_spec if axis_type == AxisType.Explicit else None
-    with jax.set_mesh(mesh):
-        sharded = shard(mesh, arrays, specs)
-        ours, theirs = (
-            value_and_gradients(
-                functools.partial(f, "bij,bjk->kbi", out_sharding=out_sharding)
-            )
-            for f in (contract, jnp.einsum)
-        )
-        results = ours(*sharded)
-        types = jax.tree.map(jax.typeof, (results, theirs(*sharded)))
-    assert_close(results, expected)
+def with_gradients(product):
+    def run(*arrays):
+        result, pullback = jax.vjp(product, *arrays)
+        return result, pullback(result)
+
+    return run
+
+
+def assert_as_jnp(make, arrays, *, route="cutensor", target="jax_cutensor_contract"):
+    """Checks `make(contract)` against `make(jnp.einsum)`, and returns its program."""
+    theirs = jax.jit(make(jnp.einsum)).lower(*arrays).compile()
+    with options(route=route):
+        ours = jax.jit(make(contract)).lower(*arrays).compile()
+    results = ours(*arrays), theirs(*arrays)
+    assert_close(*results)
+    types = jax.tree.map(jax.typeof, results)
     assert types[0] == types[1]
+    program = ours.as_text()
+    assert not collectives(program) - collectives(theirs.as_text())
+    assert target in program if target else "jax_cutensor_" not in program
+    return program
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def placed(einsum, subscripts, out_spec, **keywords):
+    """`einsum`, with its result's sharding set as the current mesh allows."""
+    if jax.sharding.get_abstract_mesh().are_all_axes_explicit:
+        return functools.partial(einsum, subscripts, out_sharding=out_spec, **keywords)
+    return lambda *arrays: lax.with_sharding_constraint(
+        einsum(subscripts, *arrays, **keywords), out_spec
+    )
+
+
+@each_axis_type
+@pytest.mark.parametrize("case", CASES)
+def test_values_and_gradients(axis_type, case):
+    shape, axes, out_spec = CASES[case]
+    mesh = make_mesh(axis_type, shape=shape)
+    arrays = operands(SHAPES, ["float64", "complex128"])
+    with jax.set_mesh(mesh):
+        sharded = shard(mesh, arrays, specs_of(PRODUCT, axes))
+        forward = assert_as_jnp(lambda f: placed(f, PRODUCT, out_spec), sharded)
+        assert_as_jnp(lambda f: with_gradients(placed(f, PRODUCT, out_spec)), sharded)
+    assert collectives(forward).total() == ("j" in axes)
+
+
+@each_axis_type
+def test_each_device_loads_its_own_kernel(axis_type, imitation):
+    mesh = make_mesh(axis_type)
+    arrays = shard(mesh, operands(SHAPES), specs_of(PRODUCT, {"j": "x"}))
+    runs = imitation.KernelsRun()
+    with jax.set_mesh(mesh):
+        assert_as_jnp(
+            lambda f: placed(f, PRODUCT, P()),
+            arrays,
+            route="kernel",
+            target="jax_cutensor_kernel",
+        )
+    assert imitation.KernelsRun() >= runs + 4
+
+
+@each_axis_type
+def test_the_route_is_chosen_for_the_shards(axis_type, monkeypatch, caplog):
+    """The whole pair is large enough for cuTENSOR, and so is a half, but no quarter."""
+    arrays = operands([(64, 3, 2, 16), (3, 3, 2, 2)])
+    monkeypatch.setattr(rules, "is_small", lambda pair: pair.bytes < 40_000)
+    monkeypatch.setattr(rules, "_is_memory_bound", lambda pair: False)
+    product = functools.partial(contract, "awsc,wxus->auxc")
+    for shape, is_large in [((2, 2), True), ((4,), False)]:
+        mesh = make_mesh(axis_type, shape=shape)
+        sharded = shard(mesh, arrays, [P("x"), P()])
+        with options(autotune=False), caplog.at_level(logging.INFO, "jax_cutensor"):
+            compiled = jax.jit(product).lower(*sharded).compile()
+            (step,) = explain("awsc,wxus->auxc", *sharded).steps
+        assert ("jax_cutensor_contract" in compiled.as_text()) == is_large
+        assert step.route == ("cutensor" if is_large else "xla")
+        local = f"float64[{64 // shape[0]},3,2,16]"
+        assert f"sharded into {local}" in step.reason
+        assert local in caplog.text
+        assert_close(compiled(*sharded), np.einsum("awsc,wxus->auxc", *arrays))
+
+
+@each_axis_type
+@pytest.mark.parametrize("mapped", ["x", None])
+def test_vmap(axis_type, mapped):
+    mesh = make_mesh(axis_type, axis_type)
+    arrays = operands([(3, 4, 6), (6, 4)])
+    with jax.set_mesh(mesh):
+        assert_as_jnp(
+            lambda f: with_gradients(
+                jax.vmap(functools.partial(f, "ij,jk->ki"), (1, None))
+            ),
+            shard(mesh, arrays, [P(None, mapped), P(None, "y")]),
+        )
+
+
+@each_axis_type
+@pytest.mark.parametrize("out_spec", [None, P("x")], ids=str)
+def test_many_operands(axis_type, out_spec):
+    mesh = make_mesh(axis_type)
+    arrays = shard(mesh, operands([(8, 3, 5), (5, 6), (6, 3, 2)]), [P("x"), P(), P()])
+
+    def make(einsum):
+        if out_spec is None:
+            return with_gradients(functools.partial(einsum, "aij,jk,kil->al"))
+        return with_gradients(placed(einsum, "aij,jk,kil->al", out_spec))
+
+    with jax.set_mesh(mesh):
+        assert_as_jnp(make, arrays)
+
+
+@each_axis_type
+def test_slices(axis_type):
+    mesh = make_mesh(axis_type)
+    arrays = operands([(32, 2), (2, 64), (64, 3)])
+    chain = functools.partial(
+        contract, "ai,ij,jk->ak", optimize=False, max_intermediate_bytes=4096
+    )
+    with jax.set_mesh(mesh), options(route="cutensor"):
+        sharded = shard(mesh, arrays, [P("x"), P(), P()])
+        compiled = jax.jit(with_gradients(chain)).lower(*sharded).compile()
+        results = compiled(*sharded)
+    assert "while" in compiled.as_text()
+    assert collectives(compiled.as_text()).keys() == {"all-reduce"}
+    assert_close(results, with_gradients(lambda a, b, c: a @ b @ c)(*arrays))
+
+
+@each_axis_type
+def test_accelerate(axis_type):
+    def make(einsum):
+        product = with_gradients(placed(jnp.einsum, PRODUCT, P()))
+        return accelerate(product) if einsum is contract else product
+
+    mesh = make_mesh(axis_type)
+    with jax.set_mesh(mesh):
+        assert_as_jnp(
+            make, shard(mesh, operands(SHAPES), specs_of(PRODUCT, {"j": "x"}))
+        )
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize(
+    ("types", "manual"),
+    [((AUTO, AUTO), "xy"), ((EXPLICIT, EXPLICIT), "xy"), ((EXPLICIT, EXPLICIT), "x")],
+    ids=["auto", "explicit", "over-one-axis"],
+)
+def test_shard_map(types, manual, check_vma):
+    mesh = make_mesh(*types)
+    inner = {"j": "x", "i": "y" if "y" in manual else None}
+
+    def make(einsum):
+        mapped = jax.shard_map(
+            lambda a, b: lax.psum(einsum(PRODUCT, a, b), "x"),
+            in_specs=tuple(specs_of(PRODUCT, inner)),
+            out_specs=P(None, None, inner["i"]),
+            axis_names=set(manual),
+            check_vma=check_vma,
+        )
+        return with_gradients(mapped)
+
+    arrays = shard(mesh, operands(SHAPES), specs_of(PRODUCT, {"j": "x", "i": "y"}))
+    with jax.set_mesh(mesh):
+        assert "f64[4,4,6]" in assert_as_jnp(make, arrays)
+
+
+def test_pmap():
+    def run(einsum):
+        product = with_gradients(lambda a, b: lax.psum(einsum(PRODUCT, a, b), "x"))
+        mapped = jax.pmap(product, "x", in_axes=(0, None), devices=jax.devices("cpu"))
+        return mapped(*operands([(4, *SHAPES[0]), SHAPES[1]]))
+
+    with options(route="cutensor"):
+        assert_close(run(contract), run(jnp.einsum))
+
+
+def test_a_mesh_of_both_kinds_of_axes():
+    mesh = make_mesh(EXPLICIT, AUTO)
+    arrays = shard(mesh, operands(SHAPES), specs_of(PRODUCT, {"b": "x", "j": "y"}))
+    with jax.set_mesh(mesh):
+        program = assert_as_jnp(
+            lambda f: with_gradients(functools.partial(f, PRODUCT)), arrays
+        )
+    assert "f64[8,2,6]" in program
+
+
+@pytest.mark.parametrize("mode", "bij")
+def test_an_extent_that_does_not_divide(mode):
+    """The padding is made infinite, so that it shows if it reaches the sum."""
+    specs = specs_of(PRODUCT, {mode: "x"})
+
+    def make(einsum):
+        def run(*arrays):
+            spread = map(lax.with_sharding_constraint, arrays, specs)
+            return einsum(PRODUCT, *(1 / x for x in spread))
+
+        return run
+
+    with jax.set_mesh(make_mesh(AUTO)):
+        assert_as_jnp(make, operands([(7, 5, 9), (5, 9, 3)]))
+
+
+def test_a_reshape_that_splits_a_mesh_axis():
+    mesh = make_mesh(AUTO)
+    arrays = shard(mesh, operands([(4, 3), (3, 5)]), [P("x"), P()])
+    program = assert_as_jnp(
+        lambda f: lambda a, b: f("ijk,kl->jli", a.reshape(2, 2, 3), b).sum(), arrays
+    )
+    assert collectives(program).keys() == {"all-reduce"}
+
+
+def test_a_mesh_of_six_devices():
+    code = """
+        import jax, numpy as np, pytest
+        from jax_cutensor import contract
+        from tests import helpers, stand_in
+        jax.config.update("jax_num_cpu_devices", 6)
+        a, b = helpers.operands([(6, 6), (6, 5)], "float32")
+        with stand_in.activate(pytest.MonkeyPatch()):
+            for shape in [(2, 3), (3, 2)]:
+                devices = np.reshape(jax.devices("cpu"), shape)
+                with jax.set_mesh(jax.sharding.Mesh(devices, ("x", "y"))):
+                    arrays = jax.device_put([a, b], [jax.P("y", "x"), jax.P("x")])
+                    product = jax.jit(lambda a, b: contract("ij,jk", a, b))
+                    compiled = product.lower(*arrays).compile()
+                helpers.assert_close(compiled(*arrays), a @ b)
+                print(dict(helpers.collectives(compiled.as_text())))
+    """
+    assert (
+        output_of(code, JAX_CUTENSOR_ROUTE="cutensor").splitlines()
+        == ["{'all-reduce': 1}"] * 2
+    )
+
+
+def test_compiling_outside_the_contexts_of_tracing():
+    mesh = make_mesh(AUTO)
+    arrays = shard(mesh, operands([(4, 8), (8, 2)]), [P(None, "x"), P("x")])
+    with options(route="cutensor"):
+        lowered = jax.jit(functools.partial(contract, "ij,jk")).lower(*arrays)
+
+    def compile_without_x64():
+        with jax.enable_x64(False):
+            return lowered.compile()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        compiled = thread.submit(compile_without_x64).result()
+    assert "jax_cutensor_contract" in compiled.as_text()
+    assert_close(compiled(*arrays), np.matmul(*arrays))
+
+
+@each_axis_type
+def test_a_route_that_is_named_reshards(axis_type):
+    mesh = make_mesh(axis_type)
+    arrays = shard(mesh, operands(SHAPES), [P("x"), P(None, None, "x")])
+    with jax.set_mesh(mesh):
+        assert_as_jnp(lambda f: placed(f, PRODUCT, P(None, None, "x")), arrays)
+
+
+def test_shardings_that_disagree_go_to_xla(caplog):
+    mesh = make_mesh(EXPLICIT)
+    arrays = shard(mesh, operands(SHAPES), [P("x"), P(None, None, "x")])
+    with jax.set_mesh(mesh), caplog.at_level(logging.INFO, "jax_cutensor"):
+        make = functools.partial(placed, subscripts=PRODUCT, out_spec=P("x"))
+        assert_as_jnp(make, arrays, route="auto", target=None)
+        (step,) = explain(PRODUCT, *arrays, out_sharding=P("x")).steps
+    assert "its shardings disagree" in caplog.text
+    assert "its shardings disagree" in step.reason
+
+
+def test_auto_axes_inside_a_shard_map_go_to_xla():
+    def make(einsum):
+        product = functools.partial(einsum, PRODUCT)
+        specs = {"in_specs": (P("x"), P()), "out_specs": P(None, None, "x")}
+        return jax.shard_map(product, axis_names={"x"}, **specs)
+
+    mesh = make_mesh(AUTO, AUTO)
+    arrays = shard(mesh, operands(SHAPES), specs_of(PRODUCT, {"i": "x", "b": "y"}))
+    with jax.set_mesh(mesh):
+        assert_as_jnp(make, arrays, route="auto", target=None)
+        with pytest.raises(ValueError, match="Auto axes inside a shard_map"):
+            assert_as_jnp(make, arrays)
+
+
+def test_exports():
+    def export(axis_type):
+        mesh = make_mesh(axis_type)
+        arrays = shard(mesh, operands(SHAPES), specs_of(PRODUCT, {"b": "x"}))
+        allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_cutensor_contract")]
+        product = jax.jit(functools.partial(contract, PRODUCT))
+        with jax.set_mesh(mesh), options(route="cutensor"):
+            exported = jax.export.export(product, disabled_checks=allowed)(*arrays)
+            assert_close(exported.call(*arrays), np.einsum(PRODUCT, *arrays))
+
+    export(EXPLICIT)
+    with pytest.raises(ValueError, match="Auto axes in an export"):
+        export(AUTO)
+
+
+def test_one_device_pays_nothing(imitation):
+    """It has no partitioner's callback, and its program serves any other device."""
+    product = jax.jit(functools.partial(contract, PRODUCT))
+    programs = set()
+    for device in jax.devices("cpu")[:2]:
+        with options(route="cutensor"), jax.default_device(device):
+            programs.add(product.lower(*map(abstract, SHAPES)).as_text())
+    (program,) = programs
+    assert len(custom_calls(program)) == program.count("custom_call") == 1
+    assert "sdy." not in program
+    assert "frontend_attributes" not in program
+
+
+@each_axis_type
 def test_a_sharded_batch_is_not_gathered(axis_type):
     mesh = make_mesh(axis_type)
     arrays = shard(mesh, operands([(3, 4, 2, 5), (3, 4, 5, 2)]), [P(None, "x")] * 2)
@@ -80,7 +387,7 @@ def test_a_sharded_batch_is_not_gathered(axis_type):
     ("subscripts", "count"), [("ij->j", 1), ("ij,ik->jk", 2), ("ij,ik,lk->jl", 3)]
 )
 def test_out_sharding(subscripts, count):
-    mesh = make_mesh(AxisType.Explicit)
+    mesh = make_mesh(EXPLICIT)
     arrays = operands([(8, 8)] * count)
     with jax.set_mesh(mesh):
         result = contract(
@@ -91,7 +398,7 @@ def test_out_sharding(subscripts, count):
 
 
 def test_vmap_over_an_explicit_axis():
-    mesh = make_mesh(AxisType.Explicit)
+    mesh = make_mesh(EXPLICIT)
     a, b = operands([(3, 4), (3, 2)])
     gradient = jax.grad(lambda b, a: contract("i,ij->j", a, b).sum())
     with jax.set_mesh(mesh):
@@ -106,7 +413,7 @@ def test_vmap_over_an_explicit_axis():
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_gradient_of_a_replicated_operand_in_shard_map(name, check_vma):
     @jax.shard_map(
-        mesh=make_mesh(AxisType.Auto),
+        mesh=make_mesh(AUTO),
         in_specs=(P(), P("x")),
         out_specs=P(),
         check_vma=check_vma,
@@ -123,14 +430,8 @@ def test_gradient_of_a_replicated_operand_in_shard_map(name, check_vma):
         )
 
 
-def test_cutensor_refuses_to_gather():
-    arrays = shard(make_mesh(AxisType.Auto), operands([(4, 2), (2,)]), [P("x"), P()])
-    with options(route="cutensor"), pytest.raises(ValueError, match="sharded"):
-        contract("ij,j", *arrays)
-
-
 def test_gradient_of_an_operand_made_outside_the_mesh():
-    mesh = make_mesh(AxisType.Explicit)
+    mesh = make_mesh(EXPLICIT)
     x, w = operands([(4, 3), (3, 2)])
     (rows,) = shard(mesh, [x], [P("x")])
     with jax.set_mesh(mesh):
@@ -139,7 +440,7 @@ def test_gradient_of_an_operand_made_outside_the_mesh():
 
 
 def test_reduced_and_unreduced_shardings():
-    mesh = make_mesh(AxisType.Explicit)
+    mesh = make_mesh(EXPLICIT)
     x, w = operands([(4, 3), (3, 2)])
     rows, weights = shard(mesh, [x, w], [P("x"), P(reduced={"x"})])
 

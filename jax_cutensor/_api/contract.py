@@ -74,15 +74,9 @@ def _contract(request: arguments.Request, *operands: jax.Array) -> jax.Array:
     if sharding is None or (len(schedule.steps) <= 1 and not schedule.parts):
         return evaluate_in_slices(request, *operands)
     # Nothing says how to shard the intermediates, so that is left to XLA.
-    with_auto_axes = jax.sharding.auto_axes(
-        functools.partial(
-            evaluate_in_slices, dataclasses.replace(request, out_sharding=None)
-        ),
-        axes=sharding.mesh.explicit_axes,
-        out_sharding=sharding,
-    )
-    result: jax.Array = with_auto_axes(*operands)
-    return result
+    request = dataclasses.replace(request, out_sharding=None)
+    evaluate_all = functools.partial(evaluate_in_slices, request)
+    return _compat.with_auto_axes(evaluate_all, sharding)(*operands)
 
 
 def _explicit_sharding(

@@ -16,6 +16,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from jax_cutensor import _compat
 from jax_cutensor._api.contract import contract
 from jax_cutensor._network.parsing import Shape
+from jax_cutensor._pair import Subscripts
 
 
 def tensordot(
@@ -101,16 +102,8 @@ def _dot(
     dimension_numbers: lax.DotDimensionNumbers,
     **keywords: Any,
 ) -> jax.Array:
-    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
-    shared = dict(
-        zip((*rhs_summed, *rhs_batch), (*lhs_summed, *lhs_batch), strict=True)
-    )
-    lhs_labels = range(np.ndim(lhs))
-    rhs_labels = [
-        shared.get(axis, len(lhs_labels) + axis) for axis in range(np.ndim(rhs))
-    ]
-    free = [x for x in (*lhs_labels, *rhs_labels) if x not in shared.values()]
-    return contract(lhs, lhs_labels, rhs, rhs_labels, [*lhs_batch, *free], **keywords)
+    subscripts = Subscripts.of_dot(np.ndim(lhs), np.ndim(rhs), dimension_numbers)
+    return contract(str(subscripts), lhs, rhs, **keywords)
 
 
 def _summed_axes(axes: Any, a: Shape, b: Shape) -> tuple[Sequence[int], Sequence[int]]:

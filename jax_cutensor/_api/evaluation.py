@@ -3,7 +3,6 @@
 import bisect
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from jax.sharding import NamedSharding
 from jax_cutensor import _compat, _dtypes
 from jax_cutensor._api import arguments
 from jax_cutensor._dtypes import DType
+from jax_cutensor._network import slicing
 from jax_cutensor._network.schedule import Schedule
 from jax_cutensor._options import current_options
 from jax_cutensor._pair import Pair, Tensor
@@ -83,20 +83,17 @@ def _take_steps(
     It keeps what is live halfway, and goes back over the first half only later.
     """
     extents, limit = schedule.slice_extents, schedule.most_elements
-
-    def size(index: int) -> int:
-        return math.prod(extents[mode] for mode in schedule.steps[index].subscripts.out)
+    sizes = [slicing.size(step.subscripts.out, extents, {}) for step in schedule.steps]
 
     def run(steps: range, tensors: Tensors) -> Tensors:
-        stored = (
-            [] if limit is None else list(itertools.accumulate(map(size, steps[:-1])))
-        )
-        if not stored or stored[-1] <= _STORED_AT_ONCE * (limit or 0):
+        stored = [sizes[index] for index in steps[:-1]]
+        if limit is None or sum(stored) <= _STORED_AT_ONCE * limit:
             tensors = dict(tensors)
             for index in steps:
                 take_step(index, tensors)
             return tensors
-        half = max(1, bisect.bisect(stored, stored[-1] // 2))
+        totals = list(itertools.accumulate(stored))
+        half = max(1, bisect.bisect(totals, totals[-1] // 2))
         earlier = jax.checkpoint(functools.partial(run, steps[:half]))
         return run(steps[half:], earlier(tensors))
 

@@ -10,14 +10,13 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jax_cutensor import _dtypes, _shim
-from jax_cutensor._api import arguments, evaluation
+from jax_cutensor import _dtypes
+from jax_cutensor._api import arguments, evaluation, placement
 from jax_cutensor._api.explanation import Explanation, Step
 from jax_cutensor._network.paths import Optimize
-from jax_cutensor._options import current_options
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._routes import xla
-from jax_cutensor._selection.choice import Target, choose, planning_gpu
+from jax_cutensor._selection.choice import choose
 from jax_cutensor._selection.decision import Decision
 
 
@@ -55,10 +54,14 @@ def explain(
         raise ValueError(
             "explain needs concrete shapes, but some extents are symbolic."
         )
-    target = _target(arrays, request.out_sharding)
+    work = _trace(request, arrays, schedule.slice_extents)
+    pairs = [item for item in work if isinstance(item, Pair)]
+    shards = iter(placement.shards(request, arrays, pairs))
     steps = tuple(
-        _pair_step(item, target) if isinstance(item, Pair) else _single_step(*item)
-        for item in _trace(request, arrays, schedule.slice_extents)
+        _pair_step(item, next(shards))
+        if isinstance(item, Pair)
+        else _single_step(*item)
+        for item in work
     )
     flops = unsliced_flops = schedule.slices * sum(step.flops for step in steps)
     if schedule.parts:
@@ -95,60 +98,22 @@ def _trace(
     return work
 
 
-def _is_sharded(operands: Sequence[Any], out_sharding: NamedSharding | None) -> bool:
-    """All of a mesh's devices take part, even in a pair that is replicated."""
-    meshes = [
-        jax.sharding.get_abstract_mesh(),
-        *(jax.typeof(x).sharding.mesh for x in operands),
-    ]
-    if out_sharding is not None:
-        meshes.append(out_sharding.mesh.abstract_mesh)
-    return any(
-        size > 1 and axis not in mesh.manual_axes
-        for mesh in meshes
-        for axis, size in mesh.shape.items()
-    )
+def _decide(shard: placement.Shard) -> Decision:
+    pair, options, target = shard.pair.canonical(), shard.options, shard.target
+    if target.is_imagined and options.route == "auto":
+        on_gpu = choose(pair, options, target)
+        ruled = f"the rules say {on_gpu.plan.route}: {on_gpu.reason}"
+        return Decision(xla.Plan(), f"no GPU here; on one, {ruled}")
+    return choose(pair, options, target)
 
 
-def _target(operands: Sequence[Any], out_sharding: NamedSharding | None) -> Target:
-    is_sharded = _is_sharded(operands, out_sharding)
-    operands = [x for x in operands if not isinstance(x, jax.core.Tracer)]
-    gpu = _shim.local_gpu()
-    # As for `jit`: committed operands say where it runs, and else the default device.
-    committed = [x for x in operands if getattr(x, "committed", False)]
-    place = (
-        next(iter(committed[0].devices())) if committed else jax.default_device.value
-    )
-    is_cuda = gpu is not None and getattr(place, "platform", place) in (
-        None,
-        gpu.platform,
-    )
-    return Target(
-        is_cuda=is_cuda,
-        is_sharded=is_sharded,
-        gpu=planning_gpu() if is_cuda else None,
-    )
-
-
-def _decide(pair: Pair, target: Target) -> Decision:
-    options = current_options()
-    if target.is_cuda:
-        return choose(pair, options, target)
-    on_gpu = choose(
-        pair, options, dataclasses.replace(target, is_cuda=True, is_imagined=True)
-    )
-    if options.route != "auto":
-        return on_gpu
-    reason = f"no GPU here; on one, the rules say {on_gpu.plan.route}: {on_gpu.reason}"
-    return Decision(xla.Plan(), reason)
-
-
-def _pair_step(pair: Pair, target: Target) -> Step:
-    canonical = pair.canonical()
+def _pair_step(pair: Pair, shard: placement.Shard) -> Step:
+    canonical = shard.pair.canonical()
     if _dtypes.is_supported(pair.out.dtype):
-        decision = _decide(canonical, target)
+        decision = _decide(shard)
         arithmetic = decision.plan.arithmetic(canonical)
-        if arithmetic == "tf32" and decision.plan.route == "xla" and not target.is_cuda:
+        is_on_cpu = decision.plan.route == "xla" and shard.target.is_imagined
+        if arithmetic == "tf32" and is_on_cpu:
             arithmetic = "float32"
     else:
         decision = Decision(xla.Plan(), "the result is an integer, bool or 8-bit type")
@@ -162,7 +127,7 @@ def _pair_step(pair: Pair, target: Target) -> Step:
         workspace_bytes=decision.plan.workspace(canonical),
         arithmetic=arithmetic,
         route=decision.plan.route,
-        reason=decision.reason,
+        reason=decision.reason + shard.remark,
         timings_ms=dict(decision.timings_ms),
     )
 

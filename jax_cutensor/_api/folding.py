@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Var, primitives
 from jax.sharding import NamedSharding
-from opt_einsum import get_symbol
 
 from jax_cutensor import _compat, _dtypes, _precision
 from jax_cutensor._options import Options
@@ -138,19 +137,11 @@ def _stored_variables(
 
 
 def _terms(dot: JaxprEqn) -> tuple[_Term, _Term, _Term]:
-    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dot.params["dimension_numbers"]
-    lhs: Any = dot.invars[0]
-    rhs: Any = dot.invars[1]
-    shared = dict(
-        zip((*rhs_summed, *rhs_batch), (*lhs_summed, *lhs_batch), strict=True)
-    )
-    left = "".join(map(get_symbol, range(lhs.aval.ndim)))
-    right = "".join(
-        get_symbol(shared.get(axis, len(left) + axis)) for axis in range(rhs.aval.ndim)
-    )
-    batch = "".join(left[axis] for axis in lhs_batch)
-    free = "".join(mode for mode in left + right if (mode in left) != (mode in right))
-    return _Term(lhs, left), _Term(rhs, right), _Term(dot.outvars[0], batch + free)
+    atoms: list[Any] = [*dot.invars, *dot.outvars]
+    dimensions = dot.params["dimension_numbers"]
+    subscripts = Subscripts.of_dot(atoms[0].aval.ndim, atoms[1].aval.ndim, dimensions)
+    lhs, rhs, out = map(_Term, atoms, subscripts)
+    return lhs, rhs, out
 
 
 def _source(operand: _Term, views: dict[Var, JaxprEqn]) -> _Term:

@@ -24,10 +24,19 @@ def evaluate_in_slices(request: Request, *operands: jax.Array) -> jax.Array:
     network, widths = schedule.network, schedule.slice_extents
     kept = {mode: n for mode, n in schedule.parts if mode in network.output}
     summed = {mode: n for mode, n in schedule.parts if mode not in kept}
+    # A run of elements lies on one device, but every n-th element is spread over all.
+    meshes = [jax.typeof(x).sharding.mesh for x in operands]
+    is_interleaved = any(_compat.dividing_axes(mesh) for mesh in meshes)
 
     def cut(operand: jax.Array, modes: str, positions: Positions) -> jax.Array:
         for axis, mode in enumerate(modes):
-            if mode in positions:
+            if mode in positions and is_interleaved:
+                before, after = operand.shape[:axis], operand.shape[axis + 1 :]
+                operand = operand.reshape(*before, widths[mode], -1, *after)
+                operand = lax.dynamic_index_in_dim(
+                    operand, positions[mode], axis + 1, False
+                )
+            elif mode in positions:
                 start = positions[mode] * widths[mode]
                 operand = lax.dynamic_slice_in_dim(operand, start, widths[mode], axis)
         return operand
@@ -70,7 +79,7 @@ def evaluate_in_slices(request: Request, *operands: jax.Array) -> jax.Array:
 
     if kept:
         blocks = lax.map(one_block, jnp.arange(math.prod(kept.values())))
-        result = _assemble(blocks, kept, network.output)
+        result = _assemble(blocks, kept, network.output, is_interleaved)
     else:
         result = one_block(first)
     return _compat.convert(result, block.dtype, weak_type=block.weak_type)
@@ -93,13 +102,16 @@ def _positions(index: jax.Array, parts: Mapping[str, int]) -> dict[str, jax.Arra
 
 
 def _assemble(
-    blocks: jax.Array, parts: Mapping[str, int], output: Sequence[str]
+    blocks: jax.Array,
+    parts: Mapping[str, int],
+    output: Sequence[str],
+    is_interleaved: bool,
 ) -> jax.Array:
     """Puts the blocks, which are stacked along the first axis, side by side."""
     widths = blocks.shape[1:]
     blocks = blocks.reshape(*parts.values(), *widths)
-    # Each axis of parts goes just before the axis that it is a part of.
-    places = [2 * output.index(mode) for mode in parts]
-    places += [2 * axis + 1 for axis in range(len(output))]
+    # Each axis of parts goes next to the axis that it is a part of.
+    places = [3 * output.index(mode) + (1 if is_interleaved else -1) for mode in parts]
+    places += [3 * axis for axis in range(len(output))]
     shape = [parts.get(mode, 1) * n for mode, n in zip(output, widths, strict=True)]
     return blocks.transpose(np.argsort(places).tolist()).reshape(shape)

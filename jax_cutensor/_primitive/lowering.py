@@ -1,18 +1,20 @@
-"""Lowers the primitive: finds the pair that one device sees, and emits its route."""
+"""Lowers the primitive, in the way that suits how it is divided among devices."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
-from jax_cutensor import _compat, _shim
+from jax_cutensor import _compat
 from jax_cutensor._options import Options
-from jax_cutensor._pair import Pair
+from jax_cutensor._primitive import auto_axes, explicit_axes, local
 from jax_cutensor._primitive.definition import contract_p, to_pair
-from jax_cutensor._routes import Plan, xla
-from jax_cutensor._selection.choice import Target, choose, planning_gpu
+from jax_cutensor._routes import xla
+from jax_cutensor._selection.choice import Target, planning_gpu, whole_to_xla
 
 
 def register() -> None:
@@ -29,39 +31,31 @@ def lower(
     **params: Any,
 ) -> Any:
     pair = to_pair(*ctx.avals_in, **params)
-    avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     runs_here = is_cuda and not _compat.is_exporting(ctx)
-    target = Target(
-        is_cuda=is_cuda,
-        is_sharded=not _compat.is_on_one_device(ctx)
-        or any(any(aval.sharding.spec.partitions) for aval in avals),
-        gpu=planning_gpu() if runs_here else None,
-    )
-    canonical = pair.canonical()
-    try:
-        plan = choose(canonical, options, target).plan
-        if plan.route == "cutensor" and runs_here and _shim.local_gpu() is not None:
-            _shim.load_cutensor()  # One process of many may not turn to XLA alone.
-    except (ValueError, RuntimeError) as error:
-        error.add_note(f"The contraction was {pair}.")
-        raise
+    target = Target(is_cuda=is_cuda, gpu=planning_gpu() if runs_here else None)
+    planner = local.Planner(pair, options, target, runs_here)
 
-    # Merging a sharded mode would cost an all-gather.
-    if isinstance(plan, xla.Plan) and (target.is_sharded or plan.keeps_modes(pair)):
-        emit = functools.partial(xla.contract, pair, out_sharding=out_sharding)
+    avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+    shardings = [aval.sharding for aval in avals]
+    mesh, devices = shardings[-1].mesh, _compat.devices_to_divide_among(ctx)
+    is_explicit = devices == math.prod(mesh.shape[a] for a in mesh.explicit_axes)
+    emit: Callable[..., jax.Array] | None = None
+    if devices == 1 and not any(any(s.spec.partitions) for s in shardings):
+        emit = functools.partial(local.emit, planner.plan(pair), pair)
+    elif reason := whole_to_xla(
+        pair.canonical(), options, target, knows_shards=is_explicit
+    ):
+        planner.leave_to_xla(reason)
+    elif is_explicit:
+        emit = explicit_axes.on_shards(planner, shardings)
+    elif obstacle := _compat.why_no_custom_partitioning(ctx):
+        planner.leave_to_xla(obstacle)
     else:
-        emit = functools.partial(_emit_canonical, plan, pair, canonical)
+        ctx, placeholders = _compat.with_named_devices(ctx)
+        emit = auto_axes.on_shards(planner, placeholders)
+        if mesh.explicit_axes:
+            emit = _compat.with_auto_axes(emit, shardings[-1])
+
+    # XLA gets the modes as written, as merging a sharded one would cost an all-gather.
+    emit = emit or functools.partial(xla.contract, pair, out_sharding=out_sharding)
     return mlir.lower_fun(emit, multiple_results=False)(ctx, *operands)
-
-
-def _emit_canonical(
-    plan: Plan, pair: Pair, canonical: Pair, lhs: jax.Array, rhs: jax.Array
-) -> jax.Array:
-    # XLA would fuse the reshapes into its transposes, and so get every mode back.
-    is_fenced = plan.route == "xla" and xla.may_not_compile(pair)
-    fence: Any = jax.lax.optimization_barrier if is_fenced else lambda x: x
-    lhs, rhs = fence(
-        (lhs.reshape(canonical.lhs.shape), rhs.reshape(canonical.rhs.shape))
-    )
-    result: jax.Array = fence(plan.emit(canonical, lhs, rhs, name=str(pair)))
-    return result.reshape(pair.out.shape)

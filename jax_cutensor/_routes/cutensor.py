@@ -70,14 +70,12 @@ class Plan:
             conjugate_result = pair.is_static and pair.out.size < pair.rhs.size
             rhs = rhs if conjugate_result else jnp.conj(rhs)
 
-        results = [
-            jax.ShapeDtypeStruct(call_out.shape, call_out.dtype),
-            jax.ShapeDtypeStruct((self.workspace_bytes,), np.uint8),
-        ]
-        product, _ = jax.ffi.ffi_call(_shim.CALL_TARGET, results)(
+        product = _shim.call(
+            _shim.CALL_TARGET,
             lhs,
             rhs,
-            version=np.int64(_shim.FORMAT_VERSION),
+            jax.ShapeDtypeStruct(call_out.shape, call_out.dtype),
+            self.workspace_bytes,
             name=name,
             lhs_modes=_labels(call_lhs),
             rhs_modes=_labels(call_rhs),

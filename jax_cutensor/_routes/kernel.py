@@ -87,14 +87,12 @@ class Plan:
     def emit(self, pair: Pair, lhs: jax.Array, rhs: jax.Array, name: str) -> jax.Array:
         launch = self.launch(pair)
         sizes = [*(tensor.bytes for tensor in pair.tensors), launch.workspace_bytes]
-        results = [
-            jax.ShapeDtypeStruct(pair.out.shape, pair.out.dtype),
-            jax.ShapeDtypeStruct((launch.workspace_bytes,), np.uint8),
-        ]
-        out, _ = jax.ffi.ffi_call(_shim.KERNEL_CALL_TARGET, results)(
+        return _shim.call(
+            _shim.KERNEL_CALL_TARGET,
             lhs,
             rhs,
-            version=np.int64(_shim.FORMAT_VERSION),
+            jax.ShapeDtypeStruct(pair.out.shape, pair.out.dtype),
+            launch.workspace_bytes,
             name=name,
             sizes=np.array(sizes, np.uint64),
             image=self.image(pair),
@@ -102,7 +100,6 @@ class Plan:
             swap_operands=Product.of(pair).is_swapped,
             **{field: np.uint32(n) for field, n in launch.grid._asdict().items()},
         )
-        return out
 
 
 class Candidate(NamedTuple):

@@ -1,10 +1,10 @@
 """Chooses the plan for a canonical pair: by the options, the rules, or measurement."""
 
+import contextlib
 import dataclasses
 import functools
-import os
-import re
 import warnings
+from collections.abc import Iterator
 
 import jax
 
@@ -15,21 +15,23 @@ from jax_cutensor._routes import RefusedError, cutensor, kernel, xla
 from jax_cutensor._selection import rules, tuning
 from jax_cutensor._selection.decision import Contest, Decision
 
+_NOT_CUDA = "the program is not for an NVIDIA GPU"
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:
     """Where a pair will run.
 
     Attributes:
-      is_sharded: whether XLA's partitioner has yet to split it among devices.
       gpu: the device to plan and measure on, or `None` to decide without one.
       is_imagined: whether the decision is only to be explained, for a nominal GPU.
+      obstacle: why it cannot be run shard by shard, if that is so.
     """
 
     is_cuda: bool
-    is_sharded: bool
     gpu: jax.Device | None
     is_imagined: bool = False
+    obstacle: str | None = None
 
 
 def planning_gpu() -> jax.Device | None:
@@ -45,9 +47,9 @@ def choose(pair: Pair, options: Options, target: Target) -> Decision:
         return Decision(xla.Plan(fuse=True), "route='xla'")
     try:
         if not target.is_cuda:
-            raise RefusedError("the program is not for an NVIDIA GPU")
-        if target.is_sharded:
-            raise RefusedError("it is sharded, outside a shard_map over all mesh axes")
+            raise RefusedError(_NOT_CUDA)
+        if target.obstacle:
+            raise RefusedError(target.obstacle)
         return _on_one_gpu(pair, options, target)
     except RefusedError as refusal:
         if options.route == "auto":
@@ -58,6 +60,24 @@ def choose(pair: Pair, options: Options, target: Target) -> Decision:
         ) from None
 
 
+def whole_to_xla(
+    pair: Pair, options: Options, target: Target, *, knows_shards: bool
+) -> str | None:
+    """Why a pair that is yet to be divided among devices is XLA's, if it is.
+
+    Where the shards are not known, finding them costs the persistent cache. So what
+    the rules leave to XLA as a whole is not looked at again.
+    """
+    if pair.is_empty or options.route == "xla":
+        return choose(pair, options, target).reason
+    if not target.is_cuda:
+        return _NOT_CUDA
+    if not pair.is_static:
+        return "its extents are symbolic"
+    screened = None if knows_shards else rules.screen(pair, options)
+    return screened.reason if isinstance(screened, Decision) else None
+
+
 def _on_one_gpu(pair: Pair, options: Options, target: Target) -> Decision:
     if options.route == "auto" and target.gpu is not None:
         _require_cutensor()
@@ -65,7 +85,7 @@ def _on_one_gpu(pair: Pair, options: Options, target: Target) -> Decision:
     if isinstance(contest, Decision):
         return contest
     by_rule = functools.partial(_by_rule, pair, options, target)
-    if target.gpu is None or not _may_measure(options) or rules.is_small(pair):
+    if target.gpu is None or options.is_repeatable or rules.is_small(pair):
         return by_rule(contest)
     return tuning.decide(pair, target.gpu, options, contest, by_rule)
 
@@ -76,54 +96,48 @@ def _by_rule(
     """The first route that is favoured and can run. One that was named must."""
     limit, reason = options.workspace_limit, contest.without_xla
 
-    def on_kernel(*, near_the_floor: bool) -> Decision | None:
-        if target.is_imagined:
-            hardware = kernel.NOMINAL
-        elif target.gpu is None and options.route == "auto":
-            raise RefusedError("a kernel would tie the program to this process's GPU")
-        else:
-            hardware = kernel.hardware_of(target.gpu)
-        plan, nominal_ms = kernel.candidates(pair, hardware, limit)[0]
-        why = reason or rules.favours_kernel(pair, nominal_ms)
-        if not why or near_the_floor != rules.is_near_the_floor(pair, nominal_ms):
-            return None
+    def on_kernel(plan: kernel.Plan, why: str) -> Decision:
         if not target.is_imagined:
             plan.image(pair)
         return Decision(plan, why)
 
-    def on_cutensor() -> Decision | None:
-        why = reason or rules.favours_cutensor(pair)
-        return (
-            Decision(cutensor.default_plan(pair, target.gpu, limit), why)
-            if why
-            else None
-        )
+    def on_cutensor(why: str) -> Decision:
+        return Decision(cutensor.default_plan(pair, target.gpu, limit), why)
 
     obstacle = "only a measurement could favour another route"
-    for is_entered, attempt in (
-        (contest.kernel, functools.partial(on_kernel, near_the_floor=True)),
-        (contest.cutensor, on_cutensor),
-        (contest.kernel, functools.partial(on_kernel, near_the_floor=False)),
-    ):
+
+    @contextlib.contextmanager
+    def unless_refused() -> Iterator[None]:
+        nonlocal obstacle
         try:
-            if is_entered and (decision := attempt()):
-                return decision
+            yield
         except RefusedError as refusal:
             if options.route != "auto":
                 raise
             obstacle = str(refusal)
+
+    attempts = []
+    if contest.cutensor and (why := reason or rules.favours_cutensor(pair)):
+        attempts.append(functools.partial(on_cutensor, why))
+    if contest.kernel:
+        with unless_refused():
+            hardware = _hardware(options, target)
+            plan, nominal_ms = kernel.candidates(pair, hardware, limit)[0]
+            if why := reason or rules.favours_kernel(pair, nominal_ms):
+                place = 0 if rules.is_near_the_floor(pair, nominal_ms) else 1
+                attempts.insert(place, functools.partial(on_kernel, plan, why))
+    for attempt in attempts:
+        with unless_refused():
+            return attempt()
     return Decision(xla.Plan(), obstacle)
 
 
-def _may_measure(options: Options) -> bool:
-    """Timings vary, so they must not decide for a user who asks for repeatable runs."""
-    flags = dict(re.findall(r"--(xla_gpu_\w+)=?(\S*)", os.environ.get("XLA_FLAGS", "")))
-    switches = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
-    return (
-        options.autotune
-        and flags.get("xla_gpu_autotune_level") != "0"
-        and all(flags.get(name, "0").lower() in ("0", "false") for name in switches)
-    )
+def _hardware(options: Options, target: Target) -> kernel.Hardware:
+    if target.is_imagined:
+        return kernel.NOMINAL
+    if target.gpu is None and options.route == "auto":
+        raise RefusedError("a kernel would tie the program to this process's GPU")
+    return kernel.hardware_of(target.gpu)
 
 
 def _require_cutensor() -> None:

@@ -35,7 +35,8 @@ def decide(
     by_rule: Callable[[Contest], Decision],
 ) -> Decision:
     """The cached decision, or else a measured one, or else the rules'."""
-    decision = store.load(_key(pair, gpu, options, contest))
+    key = _key(pair, gpu, options, contest)
+    decision = store.load(key)
     try:
         # A kernel that was chosen is usually on disk, and then NVRTC is not loaded.
         if decision and isinstance(decision.plan, kernel.Plan):
@@ -48,17 +49,17 @@ def decide(
         if not contest.cutensor:
             return Decision(xla.Plan(), str(refusal))
         return decide(pair, gpu, options, _without_kernels(contest), by_rule)
-    return decision or _tune(pair, gpu, options, contest, by_rule)
+    return decision or _tune(key, pair, gpu, options, contest, by_rule)
 
 
 def _tune(
+    key: store.Key,
     pair: Pair,
     gpu: jax.Device,
     options: Options,
     contest: Contest,
     by_rule: Callable[[Contest], Decision],
 ) -> Decision:
-    key = _key(pair, gpu, options, contest)
     with _one_at_a_time:
         if decision := store.load(key):
             return decision
