@@ -29,6 +29,9 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/libraries.cc
   cuda/module.cc
   cuda/plan.cc
+  cuda/planned.cc
+  cuda/sparse_contraction.cc
+  cuda/sparse_plan.cc
   cuda/stopwatch.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wconversion)

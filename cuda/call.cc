@@ -5,10 +5,12 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "contraction.h"
 #include "launch.h"
 #include "plan.h"
+#include "sparse_plan.h"
 
 namespace jax_cutensor {
 namespace {
@@ -41,6 +43,12 @@ T Attribute(const Call& call, const std::string& name) {
   throw std::invalid_argument("attribute " + name + ": " + value.error().message());
 }
 
+template <typename T>
+std::vector<T> Values(const Call& call, const std::string& name) {
+  auto values = Attribute<ffi::Span<const T>>(call, name);
+  return {values.begin(), values.end()};
+}
+
 void RequireKnownFormat(const Call& call) {
   if (auto version = Attribute<int64_t>(call, "version"); version != kFormatVersion) {
     throw std::invalid_argument("this program has format " + std::to_string(version) +
@@ -50,10 +58,29 @@ void RequireKnownFormat(const Call& call) {
 
 Tensor Describe(const Call& call, const std::string& role, ffi::AnyBuffer buffer) {
   auto shape = buffer.dimensions();
-  auto modes = Attribute<ffi::Span<const int32_t>>(call, role + "_modes");
   return Tensor(DtypeName(buffer.element_type()), {shape.begin(), shape.end()},
-                {modes.begin(), modes.end()},
+                Values<int32_t>(call, role + "_modes"),
                 role != "out" && Attribute<bool>(call, "conjugate_" + role));
+}
+
+SparseTensor DescribeBlocks(const Call& call, const std::string& role) {
+  return {Values<int32_t>(call, role + "_modes"),
+          Values<int32_t>(call, role + "_section_counts"),
+          Values<int64_t>(call, role + "_extents"),
+          Values<int32_t>(call, role + "_coordinates")};
+}
+
+// Beside a real buffer, complex ones are read as real.
+cudaDataType_t CommonType(const Call& call) {
+  std::array types = {call.lhs.element_type(), call.rhs.element_type(),
+                      call.out.element_type()};
+  auto is_uniform = [&] { return types[0] == types[1] && types[1] == types[2]; };
+  if (!is_uniform()) {
+    std::ranges::replace(types, ffi::C64, ffi::F32);
+    std::ranges::replace(types, ffi::C128, ffi::F64);
+  }
+  if (!is_uniform()) throw std::invalid_argument("the buffers differ in width");
+  return TypeNamed(DtypeName(types[0]));
 }
 
 }  // namespace
@@ -77,6 +104,21 @@ std::shared_ptr<const Work> PlanFor(const ActiveDevice& device, const Call& call
   }
   return CachedPlan(device, contraction,
                     {.workspace_limit = UsableWorkspace(available)});
+}
+
+std::shared_ptr<const Work> SparsePlanFor(const ActiveDevice& device,
+                                          const Call& call) {
+  RequireKnownFormat(call);
+  auto plan =
+      CachedPlan(device, {DescribeBlocks(call, "lhs"), DescribeBlocks(call, "rhs"),
+                          DescribeBlocks(call, "out"), CommonType(call),
+                          Attribute<bool>(call, "reproducible")});
+  std::array sizes = {call.lhs.size_bytes(), call.rhs.size_bytes(),
+                      call.out.size_bytes()};
+  if (!std::ranges::equal(plan->tensor_bytes(), sizes)) {
+    throw std::invalid_argument("the blocks do not add up to the buffers' sizes");
+  }
+  return plan;
 }
 
 std::shared_ptr<const Work> LaunchFor(const ActiveDevice& device, const Call& call) {

@@ -21,6 +21,7 @@ struct Call {
 
 // Each throws if the attributes disagree with the buffers.
 std::shared_ptr<const Work> PlanFor(const ActiveDevice& device, const Call& call);
+std::shared_ptr<const Work> SparsePlanFor(const ActiveDevice& device, const Call& call);
 std::shared_ptr<const Work> LaunchFor(const ActiveDevice& device, const Call& call);
 
 }  // namespace jax_cutensor

@@ -5,7 +5,6 @@
 #include <utility>
 
 namespace jax_cutensor {
-namespace {
 
 cudaDataType_t TypeNamed(std::string_view name) {
   if (name == "float16") return CUDA_R_16F;
@@ -16,8 +15,6 @@ cudaDataType_t TypeNamed(std::string_view name) {
   if (name == "complex128") return CUDA_C_64F;
   throw std::invalid_argument("unknown dtype " + std::string(name));
 }
-
-}  // namespace
 
 Tensor::Tensor(std::string_view dtype, std::vector<int64_t> shape,
                std::vector<int32_t> labels, bool conjugated)

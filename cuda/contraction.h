@@ -12,6 +12,8 @@
 
 namespace jax_cutensor {
 
+cudaDataType_t TypeNamed(std::string_view name);  // As NumPy names it.
+
 // A dense row-major tensor.
 struct Tensor {
   // `dtype` is NumPy's name. A complex array may be given one mode more than it has

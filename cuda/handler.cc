@@ -65,20 +65,19 @@ ffi::Error RunStage(cudaStream_t stream, int32_t ordinal, CallState* state,
   }
 }
 
-template <Reader* read, ffi::ExecutionStage stage>
+template <Reader* read, ffi::ExecutionStage stage, ffi::Traits... traits>
 XLA_FFI_Error* Dispatch(XLA_FFI_CallFrame* frame) {
-  static auto* handler =
-      ffi::Ffi::Bind<stage>()
-          .template Ctx<ffi::PlatformStream<cudaStream_t>>()
-          .template Ctx<ffi::DeviceOrdinal>()
-          .template Ctx<ffi::State<CallState>>()
-          .template Arg<ffi::AnyBuffer>()
-          .template Arg<ffi::AnyBuffer>()
-          .template Ret<ffi::AnyBuffer>()
-          .template Ret<ffi::AnyBuffer>()
-          .Attrs()
-          .To(RunStage<read, stage>, {ffi::Traits::kCmdBufferCompatible})
-          .release();
+  static auto* handler = ffi::Ffi::Bind<stage>()
+                             .template Ctx<ffi::PlatformStream<cudaStream_t>>()
+                             .template Ctx<ffi::DeviceOrdinal>()
+                             .template Ctx<ffi::State<CallState>>()
+                             .template Arg<ffi::AnyBuffer>()
+                             .template Arg<ffi::AnyBuffer>()
+                             .template Ret<ffi::AnyBuffer>()
+                             .template Ret<ffi::AnyBuffer>()
+                             .Attrs()
+                             .To(RunStage<read, stage>, {traits...})
+                             .release();
   return handler->Call(frame);
 }
 
@@ -91,15 +90,18 @@ XLA_FFI_Error* Instantiate(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-template <Reader* read>
+template <Reader* read, ffi::Traits... traits>
 constexpr Stages kStages = {Instantiate,
-                            Dispatch<read, ffi::ExecutionStage::kInitialize>,
-                            Dispatch<read, ffi::ExecutionStage::kExecute>};
+                            Dispatch<read, ffi::ExecutionStage::kInitialize, traits...>,
+                            Dispatch<read, ffi::ExecutionStage::kExecute, traits...>};
+
+constexpr auto kFitForGraphs = ffi::Traits::kCmdBufferCompatible;
 
 }  // namespace
 
-Stages CutensorStages() { return kStages<PlanFor>; }
-Stages KernelStages() { return kStages<LaunchFor>; }
+Stages CutensorStages() { return kStages<PlanFor, kFitForGraphs>; }
+Stages KernelStages() { return kStages<LaunchFor, kFitForGraphs>; }
+Stages SparseStages() { return kStages<SparsePlanFor>; }
 
 XLA_FFI_TypeId* StateTypeId() { return &CallState::id; }
 

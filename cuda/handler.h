@@ -1,4 +1,4 @@
-// The stages of the two custom calls.
+// The stages of the three custom calls.
 
 #pragma once
 
@@ -12,6 +12,7 @@ struct Stages {
 
 Stages CutensorStages();
 Stages KernelStages();
+Stages SparseStages();
 
 // The type of the state that `instantiate` makes, to be registered before the stages.
 XLA_FFI_TypeId* StateTypeId();

@@ -83,6 +83,12 @@ struct Cutensor {
   JAX_CUTENSOR_FUNCTION(GetPlanAttribute, cutensorPlanGetAttribute);
   JAX_CUTENSOR_FUNCTION(DestroyPlan, cutensorDestroyPlan);
   JAX_CUTENSOR_FUNCTION(Contract, cutensorContract);
+  JAX_CUTENSOR_FUNCTION(CreateSparseTensor, cutensorCreateBlockSparseTensorDescriptor);
+  JAX_CUTENSOR_FUNCTION(DestroySparseTensor,
+                        cutensorDestroyBlockSparseTensorDescriptor);
+  JAX_CUTENSOR_FUNCTION(CreateSparseContraction, cutensorCreateBlockSparseContraction);
+  JAX_CUTENSOR_FUNCTION(SetOperationAttribute, cutensorOperationDescriptorSetAttribute);
+  JAX_CUTENSOR_FUNCTION(ContractSparse, cutensorBlockSparseContract);
 };
 
 // The driver's interface, unlike the runtime's, is one library for CUDA 12 and 13.

@@ -16,6 +16,7 @@
 #include "launch.h"
 #include "libraries.h"
 #include "plan.h"
+#include "sparse_plan.h"
 #include "stopwatch.h"
 
 namespace jax_cutensor {
@@ -26,6 +27,8 @@ namespace nb = nanobind;
 using TensorTuple =
     std::tuple<std::string, std::vector<int64_t>, std::vector<int32_t>, bool>;
 using ContractionTuple = std::tuple<TensorTuple, TensorTuple, TensorTuple, std::string>;
+using SparseTuple = std::tuple<std::vector<int32_t>, std::vector<int32_t>,
+                               std::vector<int64_t>, std::vector<int32_t>>;
 using PreferenceTuple = std::tuple<std::string, int32_t, uint64_t>;
 using GridTuple = std::tuple<uint32_t, uint32_t, uint32_t, uint32_t>;
 using MemoryTuple = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uint64_t>;
@@ -61,6 +64,19 @@ uint64_t Require(int ordinal, const ContractionTuple& contraction,
                  const PreferenceTuple& preference) {
   return CachedPlan(ActiveDevice(ordinal), FromTuple(contraction),
                     FromTuple(preference))
+      ->workspace_bytes();
+}
+
+uint64_t RequireSparse(int ordinal,
+                       const std::tuple<SparseTuple, SparseTuple, SparseTuple>& tensors,
+                       const std::string& dtype, bool reproducible) {
+  auto read = [](const SparseTuple& tensor) {
+    const auto& [modes, section_counts, extents, coordinates] = tensor;
+    return SparseTensor{modes, section_counts, extents, coordinates};
+  };
+  const auto& [lhs, rhs, out] = tensors;
+  return CachedPlan(ActiveDevice(ordinal),
+                    {read(lhs), read(rhs), read(out), TypeNamed(dtype), reproducible})
       ->workspace_bytes();
 }
 
@@ -130,12 +146,14 @@ NB_MODULE(_native, m) {
   m.attr("CACHE_CAPACITY") = kCacheCapacity;
   m.def("cutensor_stages", [] { return Capsules(CutensorStages()); });
   m.def("kernel_stages", [] { return Capsules(KernelStages()); });
+  m.def("sparse_stages", [] { return Capsules(SparseStages()); });
   m.def("state_type", StateType);
 
   using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
   m.def("load", Load, ReleaseGil());
   m.def("suggested_workspace", Suggest, ReleaseGil());
   m.def("required_workspace", Require, ReleaseGil());
+  m.def("sparse_workspace", RequireSparse, ReleaseGil());
   m.def("time_plan", TimePlan, ReleaseGil());
   m.def("time_launch", TimeLaunch);
   m.def("properties", Properties);

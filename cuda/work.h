@@ -31,7 +31,7 @@ class Work {
  public:
   virtual ~Work() = default;
 
-  // Enqueues it. Neither allocates device memory nor synchronises.
+  // Enqueues it. Allocates no device memory.
   virtual void Run(const ActiveDevice& device, const Memory& memory,
                    cudaStream_t stream) const = 0;
 };

@@ -1,5 +1,6 @@
 """An einsum for JAX that runs on NVIDIA cuTENSOR."""
 
+from jax_cutensor import sparse
 from jax_cutensor._api.accelerate import accelerate
 from jax_cutensor._api.contract import contract
 from jax_cutensor._api.dots import dot_general, tensordot, transpose
@@ -19,6 +20,7 @@ __all__ = [
     "explain",
     "ncon",
     "options",
+    "sparse",
     "tensordot",
     "transpose",
 ]

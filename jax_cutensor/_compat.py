@@ -1,21 +1,18 @@
 """What we need from JAX that has no stable spelling. Check it for each new JAX."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var, primitives
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import NamedSharding
 
 from jax_cutensor._dtypes import DType
 
 # The `inline=` with which a `jit` leaves no trace in the enclosing jaxpr.
 INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
-
-AUTO_IN_SHARD_MAP = "it has Auto axes inside a shard_map"
 
 
 def convert(x: jax.Array, dtype: DType, *, weak_type: bool) -> jax.Array:
@@ -86,20 +83,6 @@ def cotangent_type(primal: Any) -> Any:
     return primal.aval.to_ct_aval()
 
 
-def with_auto_axes(
-    function: Callable[..., jax.Array], out_sharding: NamedSharding
-) -> Callable[..., jax.Array]:
-    """`function`, with all shardings but its result's left to XLA."""
-    return jax.sharding.auto_axes(  # type: ignore[no-any-return]
-        function, axes=out_sharding.mesh.explicit_axes, out_sharding=out_sharding
-    )
-
-
-def dividing_axes(mesh: AbstractMesh) -> dict[Any, int]:
-    """The sizes of those that have several devices, and are not a `shard_map`'s."""
-    return {a: n for a, n in mesh.shape.items() if n > 1 and a not in mesh.manual_axes}
-
-
 def devices_to_divide_among(ctx: mlir.LoweringRuleContext) -> int:
     """How many share the operation being lowered, beside those of a `shard_map`."""
     context = ctx.module_context.axis_context
@@ -109,18 +92,20 @@ def devices_to_divide_among(ctx: mlir.LoweringRuleContext) -> int:
     return math.prod(sizes[axis] for axis in sizes if axis not in context.manual_axes)
 
 
-def why_no_custom_partitioning(ctx: mlir.LoweringRuleContext) -> str | None:
-    context = ctx.module_context.axis_context
-    if not isinstance(context, mlir.ShardingContext):
-        return AUTO_IN_SHARD_MAP
-    if is_exporting(ctx):
-        return "it has Auto axes in an export"
-    if not jax.config.values.get("jax_use_shardy_partitioner", True):
-        return "it has Auto axes, and Shardy is switched off"
-    backend = ctx.module_context.backend
-    if backend is None or backend.device_count() < context.num_devices:
-        return "it has Auto axes on an abstract mesh"
-    return None
+def is_in_shard_map(ctx: mlir.LoweringRuleContext) -> bool:
+    return not isinstance(ctx.module_context.axis_context, mlir.ShardingContext)
+
+
+def has_shardy() -> bool:
+    return bool(jax.config.values.get("jax_use_shardy_partitioner", True))
+
+
+def has_devices(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the program is to be compiled for devices that exist."""
+    backend = None if is_exporting(ctx) else ctx.module_context.backend
+    return backend is not None and backend.device_count() >= devices_to_divide_among(
+        ctx
+    )
 
 
 def with_named_devices(

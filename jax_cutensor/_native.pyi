@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 _Tensor: TypeAlias = tuple[str, Sequence[int], Sequence[int], bool]
 # lhs, rhs, result, compute type
 _Contraction: TypeAlias = tuple[_Tensor, _Tensor, _Tensor, str]
+# modes, the number of sections of each, their extents, and the blocks' coordinates
+_SparseTensor: TypeAlias = Sequence[Sequence[int]]
 # algorithm, kernel rank, workspace limit
 _Preference: TypeAlias = tuple[str, int, int]
 # blocks, blocks that add partial sums, threads, bytes of shared memory
@@ -21,8 +23,11 @@ class Refused(RuntimeError):
 def cutensor_stages() -> dict[str, Any]:
     """A custom call's handlers, for `jax.ffi.register_ffi_target`."""
 
+def sparse_stages() -> dict[str, Any]:
+    """The block-sparse call's."""
+
 def kernel_stages() -> dict[str, Any]:
-    """The other custom call's."""
+    """The kernels' call's."""
 
 def state_type() -> dict[str, Any]:
     """The handlers' state, for `jax.ffi.register_ffi_type`."""
@@ -37,6 +42,11 @@ def required_workspace(
     device: int, contraction: _Contraction, preference: _Preference, /
 ) -> int:
     """Makes and caches a plan, and returns the size of buffer that it needs."""
+
+def sparse_workspace(
+    device: int, tensors: Sequence[_SparseTensor], dtype: str, reproducible: bool, /
+) -> int:
+    """Plans a block-sparse contraction, and returns the size of its workspace."""
 
 def time_plan(
     device: int,

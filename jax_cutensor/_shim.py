@@ -13,6 +13,7 @@ import numpy as np
 
 CALL_TARGET = "jax_cutensor_contract"
 KERNEL_CALL_TARGET = "jax_cutensor_kernel"
+SPARSE_CALL_TARGET = "jax_cutensor_block_sparse"
 
 FORMAT_VERSION = 1  # Of the calls' attributes, which exported programs hold.
 
@@ -58,6 +59,7 @@ def register(module: Any, platform: str) -> None:
     jax.ffi.register_ffi_type(f"{CALL_TARGET}_state", module.state_type(), platform)
     jax.ffi.register_ffi_target(CALL_TARGET, module.cutensor_stages(), platform)
     jax.ffi.register_ffi_target(KERNEL_CALL_TARGET, module.kernel_stages(), platform)
+    jax.ffi.register_ffi_target(SPARSE_CALL_TARGET, module.sparse_stages(), platform)
 
 
 def call(

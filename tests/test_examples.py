@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from examples import dmrg, ising, qaoa
+from examples import dmrg, ising, qaoa, symmetric
 from tests.helpers import primitives
 
 # The stand-in for cuTENSOR is too slow for the full sizes.
@@ -46,6 +46,11 @@ def test_a_small_ising_torus_on_the_stand_in(imitation, cutensor):
         [np.log(weights.sum()) / 9, 0.3**2 * variance / 9],
         rtol=1e-11,
     )
+
+
+def test_the_symmetric_hamiltonian_finds_the_ground_energy(route):
+    # Of six spins with open ends, by exact diagonalisation.
+    assert symmetric.ground_energy(6, 150) == pytest.approx(-2.493577133888, abs=1e-9)
 
 
 def test_ising_plot(tmp_path):

@@ -191,6 +191,43 @@ def test_slices(axis_type):
     assert_close(results, with_gradients(lambda a, b, c: a @ b @ c)(*arrays))
 
 
+def test_slices_keep_a_mode_divisible_by_its_shards():
+    mesh = make_mesh(EXPLICIT)
+    arrays = operands([(100, 4), (100, 4), (100, 4, 4)])
+    sliced = functools.partial(
+        contract, "bi,bj,bij->b", optimize=False, max_intermediate_bytes=4000
+    )
+    sharded = shard(mesh, arrays, [P("x")] * 3)
+    compiled = jax.jit(sliced).lower(*sharded).compile()
+    assert "all-gather" not in collectives(compiled.as_text())
+    assert_close(compiled(*sharded), np.einsum("bi,bj,bij->b", *arrays))
+
+
+@pytest.mark.parametrize("spec", [P(), P("x")], ids=str)
+def test_gradient_of_slices_without_a_mesh_in_the_context(spec):
+    a, b, c = operands([(16, 2), (2, 32), (32, 3)])
+    sharded = shard(make_mesh(EXPLICIT), [a, b], [spec, P()])
+
+    def loss(a, b):
+        keywords = {"optimize": False, "max_intermediate_bytes": 1024}
+        return contract("ai,ij,jk->ak", a, b, c, **keywords).sum()
+
+    expected = jax.grad(lambda a, b: (a @ b @ c).sum(), (0, 1))(a, b)
+    assert_close(jax.jit(jax.grad(loss, (0, 1)))(*sharded), expected)
+
+
+def test_operands_made_outside_an_explicit_mesh_need_no_callback():
+    a, w = operands([(8, 4), (4, 4)])
+    (rows,) = shard(make_mesh(EXPLICIT), [a], [P("x")])
+    chain = jax.jit(
+        lambda a, w: contract("ij,jk,kl", a, w, w, optimize=[(1, 2), (0, 1)])
+    )
+    with options(route="cutensor"):
+        program = chain.lower(rows, w).as_text()
+        assert_close(chain(rows, w), a @ w @ w)
+    assert len(custom_calls(program)) == program.count("custom_call") == 2
+
+
 @each_axis_type
 def test_accelerate(axis_type):
     def make(einsum):
@@ -342,7 +379,7 @@ def test_auto_axes_inside_a_shard_map_go_to_xla():
     arrays = shard(mesh, operands(SHAPES), specs_of(PRODUCT, {"i": "x", "b": "y"}))
     with jax.set_mesh(mesh):
         assert_as_jnp(make, arrays, route="auto", target=None)
-        with pytest.raises(ValueError, match="Auto axes inside a shard_map"):
+        with pytest.raises(ValueError, match="left to XLA inside a shard_map"):
             assert_as_jnp(make, arrays)
 
 
@@ -353,11 +390,13 @@ def test_exports():
         allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_cutensor_contract")]
         product = jax.jit(functools.partial(contract, PRODUCT))
         with jax.set_mesh(mesh), options(route="cutensor"):
-            exported = jax.export.export(product, disabled_checks=allowed)(*arrays)
+            exported = jax.export.export(
+                product, platforms=["cpu"], disabled_checks=allowed
+            )(*arrays)
             assert_close(exported.call(*arrays), np.einsum(PRODUCT, *arrays))
 
     export(EXPLICIT)
-    with pytest.raises(ValueError, match="Auto axes in an export"):
+    with pytest.raises(ValueError, match="left to XLA in an export"):
         export(AUTO)
 
 

@@ -1,6 +1,7 @@
 """Checks the arguments of `contract`, and reduces them to one hashable value."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jax_cutensor import _precision
+from jax_cutensor import _meshes, _precision
 from jax_cutensor._network import parsing, paths, slicing
 from jax_cutensor._network.schedule import Schedule, schedule
 from jax_cutensor._options import whole_bytes
@@ -25,6 +26,12 @@ class Request:
     precision: _precision.Precision
     preferred_dtype: str | None  # A name, because NumPy holds that float64 == None.
     out_sharding: NamedSharding | None
+
+    @property
+    def leaves_shardings_to_xla(self) -> bool:
+        """Nothing says how to shard slices, or what comes before an `out_sharding`."""
+        has_intermediates = len(self.schedule.steps) > 1
+        return bool(self.schedule.parts or (has_intermediates and self.out_sharding))
 
 
 def read(
@@ -42,10 +49,10 @@ def read(
     network = parsing.to_network(expression, tuple(map(np.shape, operands)))
     preferred_dtype = _preferred_dtype(preferred_element_type)
     if max_intermediate_bytes is None:
-        planned = schedule(network, optimize, None)
+        planned = schedule(network, optimize)
     else:
         itemsize = _widest_itemsize(operands, preferred_dtype)
-        planned = _sliced(network, optimize, max_intermediate_bytes, itemsize)
+        planned = _sliced(network, optimize, max_intermediate_bytes, itemsize, operands)
     request = Request(
         schedule=planned,
         conjugate=_conjugate(conjugate, len(operands)),
@@ -66,15 +73,23 @@ def _widest_itemsize(operands: Sequence[Any], preferred_dtype: str | None) -> in
 
 
 def _sliced(
-    network: parsing.Network, optimize: paths.Optimize, limit: Any, itemsize: int
+    network: parsing.Network,
+    optimize: paths.Optimize,
+    limit: Any,
+    itemsize: int,
+    operands: Sequence[Any],
 ) -> Schedule:
     limit = whole_bytes("max_intermediate_bytes", limit)
     if not network.is_static:
         raise ValueError(
             "max_intermediate_bytes needs concrete shapes, but some are symbolic."
         )
+    shards: dict[str, int] = {}
+    for modes, operand in zip(network.inputs, operands, strict=True):
+        for mode, count in zip(modes, _meshes.shard_counts(operand), strict=False):
+            shards[mode] = math.lcm(shards.get(mode, 1), count)
     try:
-        return schedule(network, optimize, limit // itemsize)
+        return schedule(network, optimize, limit // itemsize, shards)
     except slicing.LimitTooLowError as error:
         raise ValueError(
             f"max_intermediate_bytes={limit} cannot be met in {slicing.MOST_SLICES} "

@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jax_cutensor import _compat
+from jax_cutensor import _compat, _meshes
 from jax_cutensor._api import arguments
 from jax_cutensor._api.evaluation import evaluate
 from jax_cutensor._api.slices import evaluate_in_slices
@@ -68,15 +68,17 @@ def contract(
 # An eager call then runs one cached executable, and a traced call is traced once.
 @functools.partial(jax.jit, static_argnums=0, inline=_compat.INLINE)
 def _contract(request: arguments.Request, *operands: jax.Array) -> jax.Array:
-    schedule, sharding = request.schedule, request.out_sharding
-    if schedule.parts and sharding is None:
-        sharding = _explicit_sharding(request, operands)
-    if sharding is None or (len(schedule.steps) <= 1 and not schedule.parts):
-        return evaluate_in_slices(request, *operands)
-    # Nothing says how to shard the intermediates, so that is left to XLA.
-    request = dataclasses.replace(request, out_sharding=None)
-    evaluate_all = functools.partial(evaluate_in_slices, request)
-    return _compat.with_auto_axes(evaluate_all, sharding)(*operands)
+    sharding = request.out_sharding
+    # Operands that were made outside the mesh join it, as do the loops' own arrays.
+    mesh = _meshes.common_mesh(*map(_meshes.sharding_of, operands), sharding)
+    with jax.sharding.use_abstract_mesh(mesh):
+        if request.schedule.parts and sharding is None:
+            sharding = _explicit_sharding(request, operands)
+        if sharding is None or not request.leaves_shardings_to_xla:
+            return evaluate_in_slices(request, *operands)
+        request = dataclasses.replace(request, out_sharding=None)
+        evaluate_all = functools.partial(evaluate_in_slices, request)
+        return _meshes.with_auto_axes(evaluate_all, sharding)(*operands)
 
 
 def _explicit_sharding(

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import AbstractMesh, NamedSharding
 
-from jax_cutensor import _compat, _shim
+from jax_cutensor import _meshes, _shim
 from jax_cutensor._api.arguments import Request
 from jax_cutensor._options import Options, current_options
 from jax_cutensor._pair import Pair
-from jax_cutensor._primitive import explicit_axes, partition
-from jax_cutensor._selection.choice import Target, planning_gpu, whole_to_xla
+from jax_cutensor._primitive import auto_axes, explicit_axes, partition
+from jax_cutensor._selection.choice import Target, whole_to_xla
 
 
 class Shard(NamedTuple):
@@ -30,17 +29,15 @@ def shards(
 ) -> list[Shard]:
     """One for each of `pairs`, which are the steps of the request's schedule."""
     options, target = current_options(), _target(operands)
-    mesh = _mesh(operands, request.out_sharding)
-    sizes = _compat.dividing_axes(mesh)
+    mesh = _meshes.common_mesh(
+        *map(_meshes.sharding_of, operands), request.out_sharding
+    )
+    sizes = _meshes.dividing_axes(mesh)
     if not sizes:
         return [Shard(pair, options, target) for pair in pairs]
 
-    schedule = request.schedule
-    # Nothing says how to shard intermediates between slices, or before `out_sharding`.
     is_explicit = (
-        sizes.keys() <= set(mesh.explicit_axes)
-        and not schedule.parts
-        and (request.out_sharding is None or len(pairs) == 1)
+        sizes.keys() <= set(mesh.explicit_axes) and not request.leaves_shardings_to_xla
     )
     if not is_explicit:
         options = dataclasses.replace(options, autotune=False)
@@ -52,11 +49,17 @@ def shards(
         )
         if is_explicit:
             obstacle = obstacle or explicit_axes.obstacle(division, given, options)
-        elif mesh.manual_axes:
-            obstacle = _compat.AUTO_IN_SHARD_MAP
+        else:
+            obstacle = obstacle or auto_axes.obstacle(
+                is_in_shard_map=bool(mesh.manual_axes), has_devices=True
+            )
         if obstacle:
             blocked = dataclasses.replace(target, obstacle=obstacle)
             return Shard(pair, options, blocked, "; it is sharded by XLA")
+        if not is_explicit and local == pair:
+            return Shard(
+                pair, options, target, "; if it is sharded, each shard decides"
+            )
         remark = f"; it is sharded into {local.lhs} and {local.rhs}"
         if division.summed_axes:
             devices = math.prod(sizes[axis] for axis in division.summed_axes)
@@ -77,7 +80,7 @@ def _divisions(
     """Each pair's partition and shardings, if results keep their operands' axes."""
     schedule = request.schedule
     tensors = [
-        partition.by_mode(modes, _sharding(operand).spec.partitions, sizes)
+        partition.by_mode(modes, _meshes.sharding_of(operand).spec.partitions, sizes)
         for modes, operand in zip(schedule.network.inputs, operands, strict=True)
     ]
     for step, pair in zip(schedule.steps, pairs, strict=True):
@@ -92,22 +95,6 @@ def _divisions(
         yield partition.for_shardings(pair, [lhs, rhs, out], sizes), [lhs, rhs, out]
 
 
-def _sharding(operand: Any) -> NamedSharding:
-    """Types leave out Auto axes, which only concrete arrays show."""
-    is_traced = isinstance(operand, jax.core.Tracer)
-    sharding = None if is_traced else getattr(operand, "sharding", None)
-    if isinstance(sharding, NamedSharding):
-        return sharding
-    return jax.typeof(operand).sharding  # type: ignore[no-any-return]
-
-
-def _mesh(operands: Sequence[Any], out_sharding: NamedSharding | None) -> AbstractMesh:
-    """All of a mesh's devices take part, even in a pair that is replicated."""
-    shardings = filter(None, [*map(_sharding, operands), out_sharding])
-    meshes = [sharding.mesh.abstract_mesh for sharding in shardings]
-    return max([jax.sharding.get_abstract_mesh(), *meshes], key=lambda mesh: mesh.size)
-
-
 def _target(operands: Sequence[Any]) -> Target:
     operands = [x for x in operands if not isinstance(x, jax.core.Tracer)]
     gpu = _shim.local_gpu()
@@ -117,5 +104,5 @@ def _target(operands: Sequence[Any]) -> Target:
         next(iter(committed[0].devices())) if committed else jax.default_device.value
     )
     if gpu is not None and getattr(place, "platform", place) in (None, gpu.platform):
-        return Target(is_cuda=True, gpu=planning_gpu())
+        return Target.of_program(is_cuda=True, is_exported=False)
     return Target(is_cuda=True, gpu=None, is_imagined=True)

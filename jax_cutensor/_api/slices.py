@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_cutensor import _compat, _dtypes
+from jax_cutensor import _compat, _dtypes, _meshes
 from jax_cutensor._api.arguments import Request
 from jax_cutensor._api.evaluation import evaluate
 
@@ -25,8 +25,7 @@ def evaluate_in_slices(request: Request, *operands: jax.Array) -> jax.Array:
     kept = {mode: n for mode, n in schedule.parts if mode in network.output}
     summed = {mode: n for mode, n in schedule.parts if mode not in kept}
     # A run of elements lies on one device, but every n-th element is spread over all.
-    meshes = [jax.typeof(x).sharding.mesh for x in operands]
-    is_interleaved = any(_compat.dividing_axes(mesh) for mesh in meshes)
+    is_interleaved = bool(_meshes.dividing_axes(jax.sharding.get_abstract_mesh()))
 
     def cut(operand: jax.Array, modes: str, positions: Positions) -> jax.Array:
         for axis, mode in enumerate(modes):

@@ -104,17 +104,7 @@ def _parse_list(labels: Any, owner: str) -> Term:
 @functools.lru_cache(maxsize=4096)
 def to_network(expression: Expression, shapes: tuple[Shape, ...]) -> Network:
     """Checks `expression` against the shapes, and resolves what it implies."""
-    if len(expression.inputs) != len(shapes):
-        raise ValueError(
-            f"The subscripts have {len(expression.inputs)} input term(s), but "
-            f"{len(shapes)} operand(s) were given."
-        )
-    inputs = [
-        _label_axes(term, shape, index)
-        for index, (term, shape) in enumerate(
-            zip(expression.inputs, shapes, strict=True)
-        )
-    ]
+    inputs = label_axes(expression, shapes)
     extents = _extents(inputs, shapes)
     output = _output(expression.output, inputs)
 
@@ -135,6 +125,16 @@ def to_network(expression: Expression, shapes: tuple[Shape, ...]) -> Network:
     )
 
 
+def label_axes(expression: Expression, shapes: Sequence[Shape]) -> list[Term]:
+    """A label for each axis of each operand."""
+    if len(expression.inputs) != len(shapes):
+        raise ValueError(
+            f"The subscripts have {len(expression.inputs)} input term(s), but "
+            f"{len(shapes)} operand(s) were given."
+        )
+    return list(map(_label_operand, expression.inputs, shapes, itertools.count()))
+
+
 def _expand(term: Term, rank: int) -> Term:
     """Replaces the Ellipsis in `term`, if there is one, by `rank` labels."""
     if ... not in term:
@@ -143,7 +143,7 @@ def _expand(term: Term, rank: int) -> Term:
     return (*term[:at], *map(_EllipsisAxis, range(-rank, 0)), *term[at + 1 :])
 
 
-def _label_axes(term: Term, shape: Shape, index: int) -> Term:
+def _label_operand(term: Term, shape: Shape, index: int) -> Term:
     labels = _expand(term, len(shape) - len(term) + 1)
     if len(labels) != len(shape):
         raise ValueError(

@@ -48,14 +48,22 @@ class Schedule:
 
 
 def schedule(
-    network: Network, optimize: paths.Optimize, most_elements: int | None
+    network: Network,
+    optimize: paths.Optimize,
+    most_elements: int | None = None,
+    shards: Mapping[str, int] | None = None,
 ) -> Schedule:
-    return _schedule(network, paths.hashable(optimize), most_elements)
+    """Slices leave a mode divisible by its number of `shards`, if the limit allows."""
+    sharded = tuple((mode, n) for mode, n in (shards or {}).items() if n > 1)
+    return _schedule(network, paths.hashable(optimize), most_elements, sharded)
 
 
 @functools.lru_cache(maxsize=4096)
 def _schedule(
-    network: Network, optimize: paths.Method, most_elements: int | None
+    network: Network,
+    optimize: paths.Method,
+    most_elements: int | None,
+    shards: tuple[tuple[str, int], ...],
 ) -> Schedule:
     slices_too = optimize == "cuquantum"  # Other paths do not depend on the limit.
     path, suggested = paths.find(
@@ -64,7 +72,7 @@ def _schedule(
     plain = _steps(network, path)
     extents = paths.nominal_extents(network)
     if most_elements is not None and 0 not in dict(network.extents).values():
-        parts = _parts(plain, extents, most_elements, suggested)
+        parts = _parts(plain, extents, most_elements, suggested, dict(shards))
         plain = dataclasses.replace(
             plain, most_elements=most_elements, parts=tuple(parts.items())
         )
@@ -105,6 +113,7 @@ def _parts(
     extents: Mapping[str, int],
     most_elements: int,
     suggested: slicing.Parts,
+    shards: Mapping[str, int],
 ) -> dict[str, int]:
     operands = zip(plain.network.inputs, plain.reduced, strict=True)
     made = [kept for modes, kept in operands if kept != modes]
@@ -114,7 +123,9 @@ def _parts(
         for step in plain.steps
     ]
     loops.append(plain.network.output)  # Each part of a sum adds to the whole result.
-    return slicing.choose_parts(made[:-1], loops, extents, most_elements, suggested)
+    return slicing.choose_parts(
+        made[:-1], loops, extents, most_elements, suggested, shards
+    )
 
 
 def _reordered(plain: Schedule, extents: Mapping[str, int]) -> tuple[Step, ...]:

@@ -24,18 +24,23 @@ def choose_parts(
     extents: Mapping[str, int],
     most_elements: int,
     suggested: Parts,
+    shards: Mapping[str, int],
 ) -> dict[str, int]:
     """Parts that meet the limit at little extra work, and from `suggested` if it can.
 
     Args:
       steps: for each step, all the modes that it loops over.
+      shards: what a mode's parts must stay divisible by, or devices would gather it.
     """
 
     def largest(parts: Parts) -> int:
         return max((size(modes, extents, parts) for modes in intermediates), default=0)
 
-    for start in [suggested, {}] if suggested else [{}]:
-        for parts in _finer_and_finer(intermediates, steps, extents, start):
+    attempts: list[tuple[Parts, Mapping[str, int]]] = [({}, {})]
+    if shards or suggested:
+        attempts.insert(0, ({}, shards) if shards else (suggested, {}))
+    for start, grains in attempts:
+        for parts in _finer_and_finer(intermediates, steps, extents, start, grains):
             if largest(parts) > most_elements:
                 continue
             # Later cuts may have made earlier ones needless.
@@ -53,6 +58,7 @@ def _finer_and_finer(
     steps: Sequence[str],
     extents: Mapping[str, int],
     start: Parts,
+    grains: Mapping[str, int],
 ) -> Iterator[dict[str, int]]:
     """Each cut is of a mode of the largest intermediate, whatever the limit."""
     parts = dict(start)
@@ -63,7 +69,7 @@ def _finer_and_finer(
         factors = {
             mode: _prime_factors(width)[0]
             for mode in intermediates[sizes.index(peak)]
-            if (width := size(mode, extents, parts)) > 1
+            if (width := size(mode, extents, parts) // grains.get(mode, 1)) > 1
         }
         if not factors:
             return

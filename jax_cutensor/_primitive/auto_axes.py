@@ -19,11 +19,23 @@ from jax.experimental.custom_partitioning import (
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from jax_cutensor import _compat, _shim
 from jax_cutensor._pair import Pair
 from jax_cutensor._primitive import local, partition
 from jax_cutensor._routes import xla
 
 _NO_MESH = AbstractMesh((), ())
+
+
+def obstacle(*, is_in_shard_map: bool, has_devices: bool) -> str | None:
+    """Why XLA's callback cannot be used, if it cannot."""
+    if is_in_shard_map:
+        return "its shardings are left to XLA inside a shard_map"
+    if not has_devices:
+        return "its shardings are left to XLA in an export, or on an abstract mesh"
+    if not _compat.has_shardy():
+        return "its shardings are left to XLA, and Shardy is switched off"
+    return None
 
 
 def on_shards(
@@ -56,8 +68,11 @@ def _fingerprint(planner: local.Planner) -> str:
     The program holds only the callback's address. That can recur, or be left out of
     the key, and then `conj(A) @ B` would load the executable of `A @ B`.
     """
-    version = importlib.metadata.version("jax-cutensor")
-    facts = (version, planner.whole, planner.options, planner.target.gpu is None)
+    facts = [importlib.metadata.version("jax-cutensor"), repr(planner.whole)]
+    facts += [repr(planner.options), repr(planner.target.gpu is None)]
+    # On a hit the callback never runs, so nothing else would find the library.
+    if planner.options.route != "kernel" and planner.target.runs_here:
+        facts.append(_shim.load_cutensor())
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 

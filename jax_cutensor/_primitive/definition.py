@@ -59,7 +59,8 @@ def contract_pair(
 def contractions_saveable(primitive: Primitive, *args: Any, **params: Any) -> bool:
     """A `jax.checkpoint` policy that saves the results of `contract`, and of dots."""
     dots_saveable = jax.checkpoint_policies.dots_saveable
-    return primitive is contract_p or bool(dots_saveable(primitive, *args, **params))
+    is_ours = primitive.name.startswith("cutensor_")  # The block-sparse one too.
+    return is_ours or bool(dots_saveable(primitive, *args, **params))
 
 
 def to_pair(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 from jax import lax
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, PartitionSpec
 
 from jax_cutensor._options import Options
 from jax_cutensor._primitive import local, partition
@@ -21,13 +21,13 @@ def obstacle(
 
 
 def on_shards(
-    planner: local.Planner, shardings: Sequence[NamedSharding]
+    planner: local.Planner, mesh: AbstractMesh, specs: Sequence[PartitionSpec]
 ) -> Callable[[jax.Array, jax.Array], jax.Array] | None:
     """The function that runs it, or `None` if it is best left to XLA whole."""
-    pair, mesh = planner.whole, shardings[-1].mesh
+    pair = planner.whole
     given = [
-        partition.by_mode(tensor.modes, sharding.spec.partitions, mesh.shape)
-        for tensor, sharding in zip(pair.tensors, shardings, strict=True)
+        partition.by_mode(tensor.modes, spec.partitions, mesh.shape)
+        for tensor, spec in zip(pair.tensors, specs, strict=True)
     ]
     division = partition.for_shardings(pair, given, mesh.shape)
     if reason := obstacle(division, given, planner.options):
@@ -52,9 +52,9 @@ def on_shards(
     )
 
     def run(*operands: jax.Array) -> jax.Array:
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        with jax.sharding.use_abstract_mesh(mesh):
             product = mapped(*jax.reshard(operands, tuple(in_specs)))
-            result: jax.Array = jax.reshard(product, shardings[-1].spec)
+            result: jax.Array = jax.reshard(product, specs[-1])
         return result
 
     return run

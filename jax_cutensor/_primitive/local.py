@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 
-from jax_cutensor import _shim
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
 from jax_cutensor._routes import Plan, xla
@@ -21,20 +20,17 @@ class Planner:
 
     Attributes:
       whole: the pair as it was written, before any division among devices.
-      runs_here: whether the program is for this process's GPUs, and not an export.
     """
 
     whole: Pair
     options: Options
     target: Target
-    runs_here: bool
 
     def plan(self, local: Pair) -> Plan:
         try:
             decision = choose(local.canonical(), self.options, self.target)
-            is_needed = decision.plan.route == "cutensor" and self.runs_here
-            if is_needed and _shim.local_gpu() is not None:
-                _shim.load_cutensor()  # One process of many may not turn to XLA alone.
+            if decision.plan.route == "cutensor":
+                self.target.load_cutensor()
         except (ValueError, RuntimeError) as error:
             error.add_note(f"The contraction was {self.whole}.")
             raise

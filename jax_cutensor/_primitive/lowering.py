@@ -9,12 +9,12 @@ import jax
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
-from jax_cutensor import _compat
+from jax_cutensor import _compat, _meshes
 from jax_cutensor._options import Options
 from jax_cutensor._primitive import auto_axes, explicit_axes, local
 from jax_cutensor._primitive.definition import contract_p, to_pair
 from jax_cutensor._routes import xla
-from jax_cutensor._selection.choice import Target, planning_gpu, whole_to_xla
+from jax_cutensor._selection.choice import Target, whole_to_xla
 
 
 def register() -> None:
@@ -31,13 +31,15 @@ def lower(
     **params: Any,
 ) -> Any:
     pair = to_pair(*ctx.avals_in, **params)
-    runs_here = is_cuda and not _compat.is_exporting(ctx)
-    target = Target(is_cuda=is_cuda, gpu=planning_gpu() if runs_here else None)
-    planner = local.Planner(pair, options, target, runs_here)
+    target = Target.of_program(is_cuda, _compat.is_exporting(ctx))
+    planner = local.Planner(pair, options, target)
 
     avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     shardings = [aval.sharding for aval in avals]
-    mesh, devices = shardings[-1].mesh, _compat.devices_to_divide_among(ctx)
+    mesh, devices = (
+        _meshes.common_mesh(*shardings),
+        _compat.devices_to_divide_among(ctx),
+    )
     is_explicit = devices == math.prod(mesh.shape[a] for a in mesh.explicit_axes)
     emit: Callable[..., jax.Array] | None = None
     if devices == 1 and not any(any(s.spec.partitions) for s in shardings):
@@ -47,14 +49,17 @@ def lower(
     ):
         planner.leave_to_xla(reason)
     elif is_explicit:
-        emit = explicit_axes.on_shards(planner, shardings)
-    elif obstacle := _compat.why_no_custom_partitioning(ctx):
+        emit = explicit_axes.on_shards(planner, mesh, [s.spec for s in shardings])
+    elif obstacle := auto_axes.obstacle(
+        is_in_shard_map=_compat.is_in_shard_map(ctx),
+        has_devices=_compat.has_devices(ctx),
+    ):
         planner.leave_to_xla(obstacle)
     else:
         ctx, placeholders = _compat.with_named_devices(ctx)
         emit = auto_axes.on_shards(planner, placeholders)
         if mesh.explicit_axes:
-            emit = _compat.with_auto_axes(emit, shardings[-1])
+            emit = _meshes.with_auto_axes(emit, NamedSharding(mesh, shardings[-1].spec))
 
     # XLA gets the modes as written, as merging a sharded one would cost an all-gather.
     emit = emit or functools.partial(xla.contract, pair, out_sharding=out_sharding)

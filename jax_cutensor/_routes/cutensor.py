@@ -77,9 +77,9 @@ class Plan:
             jax.ShapeDtypeStruct(call_out.shape, call_out.dtype),
             self.workspace_bytes,
             name=name,
-            lhs_modes=_labels(call_lhs),
-            rhs_modes=_labels(call_rhs),
-            out_modes=_labels(call_out),
+            lhs_modes=labels(call_lhs.modes),
+            rhs_modes=labels(call_rhs.modes),
+            out_modes=labels(call_out.modes),
             conjugate_lhs=call_lhs.conjugate,
             conjugate_rhs=call_rhs.conjugate,
             compute=self.compute,
@@ -131,7 +131,7 @@ class Plan:
             (
                 tensor.dtype.name,
                 tensor.shape,
-                _labels(tensor).tolist(),
+                labels(tensor.modes).tolist(),
                 tensor.conjugate,
             )
             for tensor in self.buffers(pair)
@@ -143,8 +143,8 @@ class Plan:
         return self.algorithm, self.kernel_rank, self.workspace_limit
 
 
-def _labels(tensor: Tensor) -> np.ndarray[Any, Any]:
-    return np.array([ord(mode) for mode in tensor.modes], np.int32)
+def labels(modes: str) -> np.ndarray[Any, Any]:
+    return np.array([ord(mode) for mode in modes], np.int32)
 
 
 def compute_types(pair: Pair) -> tuple[str, ...]:
@@ -200,7 +200,7 @@ def sized(plan: Plan, pair: Pair, gpu: jax.Device | None) -> Plan:
     if gpu is None:
         required = plan.workspace_limit and plan.workspace_limit + _ALIGNMENT_ROOM
     else:
-        with _refusals():
+        with refusals():
             required = _shim.native.required_workspace(
                 gpu.local_hardware_id, plan.contraction(pair), plan.preference
             )
@@ -210,7 +210,7 @@ def sized(plan: Plan, pair: Pair, gpu: jax.Device | None) -> Plan:
 def _with_suggested_workspace(
     plan: Plan, pair: Pair, gpu: jax.Device, limit: int | None
 ) -> Plan:
-    with _refusals():
+    with refusals():
         wanted = _shim.native.suggested_workspace(
             gpu.local_hardware_id, plan.contraction(pair)
         )
@@ -220,7 +220,8 @@ def _with_suggested_workspace(
 
 
 @contextlib.contextmanager
-def _refusals() -> Iterator[None]:
+def refusals() -> Iterator[None]:
+    """Loads cuTENSOR, and turns its refusals into a route's."""
     _shim.load_cutensor()
     try:
         yield

@@ -15,8 +15,6 @@ from jax_cutensor._routes import RefusedError, cutensor, kernel, xla
 from jax_cutensor._selection import rules, tuning
 from jax_cutensor._selection.decision import Contest, Decision
 
-_NOT_CUDA = "the program is not for an NVIDIA GPU"
-
 
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -26,18 +24,36 @@ class Target:
       gpu: the device to plan and measure on, or `None` to decide without one.
       is_imagined: whether the decision is only to be explained, for a nominal GPU.
       obstacle: why it cannot be run shard by shard, if that is so.
+      runs_here: whether the program is for a GPU of this process.
     """
 
     is_cuda: bool
     gpu: jax.Device | None
     is_imagined: bool = False
     obstacle: str | None = None
+    runs_here: bool = False
 
+    @classmethod
+    def of_program(cls, is_cuda: bool, is_exported: bool) -> "Target":
+        runs_here = is_cuda and not is_exported
+        gpu = _shim.local_gpu() if runs_here else None
+        # Other processes must lower the same program as this one.
+        is_alone = gpu is not None and jax.process_count() == 1
+        return cls(is_cuda, gpu if is_alone else None, runs_here=gpu is not None)
 
-def planning_gpu() -> jax.Device | None:
-    """The local GPU, unless other processes must lower the same program as this one."""
-    gpu = _shim.local_gpu()
-    return gpu if gpu is not None and jax.process_count() == 1 else None
+    def require_usable(self, options: Options) -> None:
+        """Raises `RefusedError` if only XLA can run anything there."""
+        if not self.is_cuda:
+            raise RefusedError("the program is not for an NVIDIA GPU")
+        if self.obstacle:
+            raise RefusedError(self.obstacle)
+        if options.route == "auto" and self.gpu is not None:
+            _require_cutensor()
+
+    def load_cutensor(self) -> None:
+        """Raises if it is missing: one process of many may not turn to XLA alone."""
+        if self.runs_here:
+            _shim.load_cutensor()
 
 
 def choose(pair: Pair, options: Options, target: Target) -> Decision:
@@ -46,14 +62,16 @@ def choose(pair: Pair, options: Options, target: Target) -> Decision:
     if options.route == "xla":
         return Decision(xla.Plan(fuse=True), "route='xla'")
     try:
-        if not target.is_cuda:
-            raise RefusedError(_NOT_CUDA)
-        if target.obstacle:
-            raise RefusedError(target.obstacle)
+        target.require_usable(options)
         return _on_one_gpu(pair, options, target)
     except RefusedError as refusal:
-        if options.route == "auto":
-            return Decision(xla.Plan(fuse=True), str(refusal))
+        require_auto(options, refusal)
+        return Decision(xla.Plan(fuse=True), str(refusal))
+
+
+def require_auto(options: Options, refusal: RefusedError) -> None:
+    """A route that was named never falls back."""
+    if options.route != "auto":
         raise ValueError(
             f"route={options.route!r} cannot run this contraction: {refusal}. "
             "route='auto' would leave it to XLA."
@@ -70,8 +88,10 @@ def whole_to_xla(
     """
     if pair.is_empty or options.route == "xla":
         return choose(pair, options, target).reason
-    if not target.is_cuda:
-        return _NOT_CUDA
+    try:
+        target.require_usable(options)
+    except RefusedError as refusal:
+        return str(refusal)
     if not pair.is_static:
         return "its extents are symbolic"
     screened = None if knows_shards else rules.screen(pair, options)
@@ -79,8 +99,6 @@ def whole_to_xla(
 
 
 def _on_one_gpu(pair: Pair, options: Options, target: Target) -> Decision:
-    if options.route == "auto" and target.gpu is not None:
-        _require_cutensor()
     contest = rules.screen(pair, options)
     if isinstance(contest, Decision):
         return contest

@@ -24,13 +24,15 @@ from jax_cutensor import _shim
 from jax_cutensor._kernels import compiler
 from jax_cutensor._primitive import lowering
 from jax_cutensor._primitive.definition import contract_p
+from jax_cutensor.sparse import _lowering
+from jax_cutensor.sparse._primitive import sparse_contract_p
 
 _CXX = os.environ.get("CXX", "c++")
 _is_active = jax.make_user_context(False)
 
 
-def _lower(ctx, *operands, **params):
-    return lowering.lower(ctx, *operands, is_cuda=_is_active.value, **params)
+def _lower(lower, ctx, *operands, **params):
+    return lower(ctx, *operands, is_cuda=_is_active.value, **params)
 
 
 def _address(capsule):
@@ -69,10 +71,14 @@ def _build():
         state_type=native.state_type,
         cutensor_stages=on_host(0, native.cutensor_stages(), library.ExecuteCutensor),
         kernel_stages=on_host(1, native.kernel_stages(), library.ExecuteKernel),
+        sparse_stages=on_host(2, native.sparse_stages(), library.ExecuteSparse),
     )
     jax.devices("cpu")  # Left until it starts, it would take handlers before types.
     _shim.register(on_cpu, "cpu")
-    mlir.register_lowering(contract_p, _lower, "cpu")
+    for primitive, module in [(contract_p, lowering), (sparse_contract_p, _lowering)]:
+        mlir.register_lowering(
+            primitive, functools.partial(_lower, module.lower), "cpu"
+        )
     return library, native, version
 
 

@@ -19,12 +19,13 @@ namespace {
 enum Status { kOk = 0, kInvalid = 7, kInternal = 14, kUnsupported = 15, kNoRoom = 19 };
 enum Type { kF32 = 0, kF64 = 1, kF16 = 2, kC64 = 4, kC128 = 5, kBF16 = 14 };
 constexpr int kConjugate = 9, kDefaultAlgorithm = -1, kKernelRankAttribute = 4;
+constexpr int kReproducibleAttribute = 14;
 constexpr uint64_t kSuggestedWorkspace = 4096, kWantedWorkspace = 1000;
 
 using Value = std::complex<double>;
 
 std::atomic<int64_t> live_objects, live_plans, plans_made, contractions_run;
-std::atomic<int64_t> modules_loaded, kernels_run;
+std::atomic<int64_t> modules_loaded, kernels_run, reproducible_runs;
 std::atomic<bool> refuse_mixed_widths;
 std::mutex failure_mutex;
 std::string failing_function;
@@ -54,11 +55,14 @@ struct Tensor {
   int type;
   std::vector<int32_t> modes = {};
   bool conjugate = false;
+  // If it is block-sparse, each block's coordinates and extents.
+  std::vector<std::pair<std::vector<int32_t>, std::vector<int64_t>>> blocks = {};
   Counted<live_objects> counted = {};
 };
 
 struct Operation {
   Tensor a, b, c;
+  bool is_reproducible = false;
 };
 
 struct Preference {
@@ -126,14 +130,14 @@ void Store(int type, void* data, int64_t i, Value value) {
     static_cast<uint16_t*>(data)[i] = HalfFormat(type).Encode(value.real());
 }
 
-void Evaluate(const Operation& op, Value alpha, const void* a, const void* b, void* d) {
+void AddProducts(const Operation& op, const void* a, const void* b,
+                 std::vector<Value>& sums) {
   std::map<int32_t, int64_t> extents, index;
-  int64_t terms = 1, results = 1;
+  int64_t terms = 1;
   for (const Tensor* t : {&op.a, &op.b}) {
     for (size_t i = 0; i < t->modes.size(); ++i) extents[t->modes[i]] = t->extents[i];
   }
   for (auto [mode, extent] : extents) terms *= extent;
-  for (int64_t extent : op.c.extents) results *= extent;
 
   auto offset = [&](const Tensor& t) {
     int64_t at = 0;
@@ -145,13 +149,54 @@ void Evaluate(const Operation& op, Value alpha, const void* a, const void* b, vo
     Value value = Load(t.type, data, offset(t));
     return t.conjugate ? std::conj(value) : value;
   };
-  std::vector<Value> sums(results);
   for (int64_t term = 0; term < terms; ++term) {
     int64_t rest = term;
     for (auto [mode, extent] : extents) index[mode] = rest % extent, rest /= extent;
     sums[offset(op.c)] += read(op.a, a) * read(op.b, b);
   }
-  for (int64_t i = 0; i < results; ++i) Store(op.c.type, d, i, alpha * sums[i]);
+}
+
+// `add` is given zeros, and adds the products to them.
+template <typename Add>
+void Evaluate(const Tensor& result, Value alpha, void* d, Add add) {
+  int64_t size = 1;
+  for (int64_t extent : result.extents) size *= extent;
+  std::vector<Value> sums(size);
+  add(sums);
+  for (int64_t i = 0; i < size; ++i) Store(result.type, d, i, alpha * sums[i]);
+}
+
+Tensor Block(const Tensor& tensor, size_t block) {
+  return {tensor.blocks[block].second, tensor.type, tensor.modes};
+}
+
+bool BlocksMeet(const Tensor& a, size_t i, const Tensor& b, size_t j) {
+  for (size_t x = 0; x < a.modes.size(); ++x) {
+    for (size_t y = 0; y < b.modes.size(); ++y) {
+      if (a.modes[x] == b.modes[y] && a.blocks[i].first[x] != b.blocks[j].first[y])
+        return false;
+    }
+  }
+  return true;
+}
+
+Tensor Labelled(Tensor tensor, const int32_t* modes, int op = 0) {
+  tensor.modes.assign(modes, modes + tensor.extents.size());
+  tensor.conjugate = op == kConjugate;
+  return tensor;
+}
+
+// Checks what both kinds of contraction require, and spoils the workspace.
+int Start(intptr_t handle, const Plan* plan, const void* beta, void* workspace,
+          uint64_t workspace_bytes) {
+  if (active_devices.empty() || active_devices.back() != handle ||
+      plan->device != handle || Load(ScalarType(plan->operation), beta, 0) != 0.0 ||
+      reinterpret_cast<uintptr_t>(workspace) % 256 != 0) {
+    return kInvalid;
+  }
+  if (workspace_bytes < plan->workspace) return kNoRoom;
+  std::fill_n(static_cast<char*>(workspace), plan->workspace, 0x7f);
+  return kOk;
 }
 
 template <typename T>
@@ -183,6 +228,7 @@ void SetFastestKernelRank(int rank) { fastest_kernel_rank = rank; }
 void SetLaunchMilliseconds(float ms) { launch_ms = ms; }
 int ModulesLoaded() { return int(modules_loaded); }
 int KernelsRun() { return int(kernels_run); }
+int ReproducibleRuns() { return int(reproducible_runs); }
 int LiveObjects() { return int(live_objects - 3 * live_plans); }
 int LivePlans() { return int(live_plans); }
 int PlansMade() { return int(plans_made); }
@@ -295,13 +341,8 @@ int cutensorCreateContraction(intptr_t, Operation** operation, const Tensor* a,
       (!IsComplex(a->type) && (a_op == kConjugate || b_op == kConjugate))) {
     return kUnsupported;
   }
-  auto label = [](Tensor tensor, const int32_t* modes, int op) {
-    tensor.modes.assign(modes, modes + tensor.extents.size());
-    tensor.conjugate = op == kConjugate;
-    return tensor;
-  };
-  *operation = new Operation{label(*a, a_modes, a_op), label(*b, b_modes, b_op),
-                             label(*c, c_modes, 0)};
+  *operation = new Operation{Labelled(*a, a_modes, a_op), Labelled(*b, b_modes, b_op),
+                             Labelled(*c, c_modes)};
   return kOk;
 }
 
@@ -335,6 +376,8 @@ int cutensorCreatePlan(intptr_t handle, Plan** plan, const Operation* operation,
                        const Preference* preference, uint64_t limit) {
   MAY_FAIL();
   if (active_devices.empty() || active_devices.back() != handle) return kInvalid;
+  Preference none{kDefaultAlgorithm};
+  if (!preference) preference = &none;
   if (preference->kernel_rank > 2) return kUnsupported;
   if (preference->algorithm != kDefaultAlgorithm && limit < kWantedWorkspace) {
     return kNoRoom;
@@ -355,19 +398,90 @@ int cutensorContract(intptr_t handle, const Plan* plan, const void* alpha,
                      const void* a, const void* b, const void* beta, const void*,
                      void* d, void* workspace, uint64_t workspace_bytes, void*) {
   MAY_FAIL();
-  int scalar = ScalarType(plan->operation);
-  if (active_devices.empty() || active_devices.back() != handle ||
-      plan->device != handle || Load(scalar, beta, 0) != 0.0 ||
-      reinterpret_cast<uintptr_t>(workspace) % 256 != 0) {
-    return kInvalid;
-  }
-  if (workspace_bytes < plan->workspace) return kNoRoom;
-  std::fill_n(static_cast<char*>(workspace), plan->workspace, 0x7f);
-  Evaluate(plan->operation, Load(scalar, alpha, 0), a, b, d);
+  if (int status = Start(handle, plan, beta, workspace, workspace_bytes)) return status;
+  const Operation& op = plan->operation;
+  Evaluate(op.c, Load(ScalarType(op), alpha, 0), d,
+           [&](auto& sums) { AddProducts(op, a, b, sums); });
   clock_ms += plan->kernel_rank == fastest_kernel_rank ? 1 : 2;
   return ++contractions_run, kOk;
 }
 
+int cutensorCreateBlockSparseTensorDescriptor(intptr_t, Tensor** tensor, uint32_t rank,
+                                              uint64_t blocks, const uint32_t* counts,
+                                              const int64_t* extents,
+                                              const int32_t* coordinates,
+                                              const int64_t* strides, int type) {
+  MAY_FAIL();
+  if (strides || rank == 0 || rank > 32 || IsHalf(type)) return kInvalid;
+  Tensor made{std::vector<int64_t>(rank), type};
+  made.blocks.resize(blocks);
+  for (uint32_t axis = 0; axis < rank; extents += counts[axis++]) {
+    if (std::count(extents, extents + counts[axis], 0)) return kInvalid;
+    for (uint64_t block = 0; block < blocks; ++block) {
+      int32_t section = coordinates[block * rank + axis];
+      made.blocks[block].first.push_back(section);
+      made.blocks[block].second.push_back(extents[section]);
+    }
+  }
+  return *tensor = new Tensor(made), kOk;
+}
+
+// Each mode must be in exactly two of the tensors.
+int cutensorCreateBlockSparseContraction(
+    intptr_t, Operation** operation, const Tensor* a, const int32_t* a_modes, int a_op,
+    const Tensor* b, const int32_t* b_modes, int b_op, const Tensor* c,
+    const int32_t* c_modes, int, const Tensor* d, const int32_t*, const char* compute) {
+  MAY_FAIL();
+  bool is_double = c->type == kF64 || c->type == kC128;
+  if (a->type != c->type || b->type != c->type || a_op == kConjugate ||
+      b_op == kConjugate ||
+      compute != (is_double ? CUTENSOR_COMPUTE_DESC_64F : CUTENSOR_COMPUTE_DESC_32F)) {
+    return kUnsupported;
+  }
+  Operation made{Labelled(*a, a_modes), Labelled(*b, b_modes), Labelled(*c, c_modes)};
+  std::map<int32_t, int> uses;
+  for (const Tensor* tensor : {&made.a, &made.b, &made.c}) {
+    for (int32_t mode : tensor->modes) ++uses[mode];
+  }
+  if (c != d || std::ranges::any_of(uses, [](auto use) { return use.second != 2; }))
+    return kInvalid;
+  return *operation = new Operation(made), kOk;
+}
+
+int cutensorOperationDescriptorSetAttribute(intptr_t, Operation* operation,
+                                            int attribute, const int32_t* value,
+                                            size_t size) {
+  MAY_FAIL();
+  if (attribute != kReproducibleAttribute || size != sizeof(*value)) return kInvalid;
+  return operation->is_reproducible = *value, kOk;
+}
+
+int cutensorBlockSparseContract(intptr_t handle, const Plan* plan, const void* alpha,
+                                const void* const* a, const void* const* b,
+                                const void* beta, const void*, void* const* d,
+                                void* workspace, uint64_t workspace_bytes, void*) {
+  MAY_FAIL();
+  if (int status = Start(handle, plan, beta, workspace, workspace_bytes)) return status;
+  const Operation& op = plan->operation;
+  for (size_t k = 0; k < op.c.blocks.size(); ++k) {
+    Evaluate(Block(op.c, k), Load(op.c.type, alpha, 0), d[k], [&](auto& sums) {
+      for (size_t i = 0; i < op.a.blocks.size(); ++i) {
+        if (!BlocksMeet(op.a, i, op.c, k)) continue;
+        for (size_t j = 0; j < op.b.blocks.size(); ++j) {
+          if (!BlocksMeet(op.b, j, op.c, k) || !BlocksMeet(op.a, i, op.b, j)) continue;
+          AddProducts({Block(op.a, i), Block(op.b, j), Block(op.c, k)}, a[i], b[j],
+                      sums);
+        }
+      }
+    });
+  }
+  reproducible_runs += op.is_reproducible;
+  return ++contractions_run, kOk;
+}
+
+int cutensorDestroyBlockSparseTensorDescriptor(Tensor* tensor) {
+  return Destroy(tensor);
+}
 int cutensorDestroyTensorDescriptor(Tensor* tensor) { return Destroy(tensor); }
 int cutensorDestroyOperationDescriptor(Operation* operation) {
   return Destroy(operation);

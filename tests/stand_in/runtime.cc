@@ -6,7 +6,7 @@
 
 namespace {
 
-XLA_FFI_Handler *initialize[2], *execute[2];  // For cuTENSOR, and for the kernels.
+XLA_FFI_Handler *initialize[3], *execute[3];  // Dense, our kernels, block-sparse.
 std::atomic<bool> should_initialize;
 
 XLA_FFI_Error* NullStream(XLA_FFI_Stream_Get_Args* args) {
@@ -42,5 +42,6 @@ void InitializeFirst(int enable) { should_initialize = enable; }
 
 XLA_FFI_Error* ExecuteCutensor(XLA_FFI_CallFrame* frame) { return Run(0, frame); }
 XLA_FFI_Error* ExecuteKernel(XLA_FFI_CallFrame* frame) { return Run(1, frame); }
+XLA_FFI_Error* ExecuteSparse(XLA_FFI_CallFrame* frame) { return Run(2, frame); }
 
 }  // extern "C"

@@ -1,0 +1,75 @@
+#include "planned.h"
+
+#include <stdexcept>
+#include <string>
+
+namespace jax_cutensor {
+namespace {
+
+constexpr uint32_t kWorkspaceAlignment = 256;  // What cuTENSOR demands.
+
+// A complex number begins with its real part, so it also serves as a real scalar.
+const void* One(cudaDataType_t scalar_type) {
+  static constexpr std::complex<float> kSingle = 1;
+  static constexpr std::complex<double> kDouble = 1;
+  if (scalar_type == CUDA_R_32F || scalar_type == CUDA_C_32F) return &kSingle;
+  if (scalar_type == CUDA_R_64F || scalar_type == CUDA_C_64F) return &kDouble;
+  throw std::runtime_error("cuTENSOR asks for scalars of an unknown type, " +
+                           std::to_string(scalar_type));
+}
+
+}  // namespace
+
+void Destroy::operator()(cutensorTensorDescriptor_t tensor) const {
+  WarnOnFailure([&] { GetCutensor().DestroyTensor(tensor); });
+}
+
+void Destroy::operator()(cutensorBlockSparseTensorDescriptor_t tensor) const {
+  WarnOnFailure([&] { GetCutensor().DestroySparseTensor(tensor); });
+}
+
+void Destroy::operator()(cutensorOperationDescriptor_t operation) const {
+  WarnOnFailure([&] { GetCutensor().DestroyOperation(operation); });
+}
+
+void Destroy::operator()(cutensorPlanPreference_t preference) const {
+  WarnOnFailure([&] { GetCutensor().DestroyPreference(preference); });
+}
+
+void Destroy::operator()(cutensorPlan_t plan) const {
+  WarnOnFailure([&] { GetCutensor().DestroyPlan(plan); });
+}
+
+uint64_t UsableWorkspace(uint64_t buffer_bytes) {
+  return buffer_bytes > kWorkspaceAlignment ? buffer_bytes - kWorkspaceAlignment : 0;
+}
+
+uint64_t Planned::workspace_bytes() const {
+  return required_workspace_ ? required_workspace_ + kWorkspaceAlignment : 0;
+}
+
+void Planned::Make(cutensorHandle_t handle, cutensorOperationDescriptor_t operation,
+                   cutensorPlanPreference_t preference, uint64_t workspace_limit,
+                   cudaDataType_t scalar_type) {
+  one_ = One(scalar_type);
+  cutensorPlan_t plan;
+  GetCutensor().CreatePlan(handle, &plan, operation, preference, workspace_limit);
+  plan_.reset(plan);
+  GetCutensor().GetPlanAttribute(handle, plan, CUTENSOR_PLAN_REQUIRED_WORKSPACE,
+                                 &required_workspace_, sizeof(required_workspace_));
+}
+
+void* Planned::AlignedWorkspace(const Memory& memory) const {
+  RequireAligned(memory.lhs), RequireAligned(memory.rhs), RequireAligned(memory.out);
+  if (required_workspace_ == 0) return nullptr;
+  void* workspace = memory.workspace;
+  size_t space = memory.workspace_bytes;
+  if (!std::align(kWorkspaceAlignment, required_workspace_, workspace, space)) {
+    throw std::invalid_argument("the plan requires a workspace of " +
+                                std::to_string(workspace_bytes()) + " bytes, but has " +
+                                std::to_string(memory.workspace_bytes));
+  }
+  return workspace;
+}
+
+}  // namespace jax_cutensor

@@ -1,0 +1,44 @@
+"""What operands say about the mesh that they are on, while tracing."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding
+
+
+def sharding_of(operand: Any) -> NamedSharding:
+    """Types leave out Auto axes, which only concrete arrays show."""
+    is_traced = isinstance(operand, jax.core.Tracer)
+    sharding = None if is_traced else getattr(operand, "sharding", None)
+    if isinstance(sharding, NamedSharding):
+        return sharding
+    return jax.typeof(operand).sharding  # type: ignore[no-any-return]
+
+
+def shard_counts(operand: Any) -> list[int]:
+    """The number of devices that each axis is known to be divided among."""
+    sharding = sharding_of(operand)
+    entries = (e if isinstance(e, tuple) else (e,) for e in sharding.spec.partitions)
+    return [math.prod(sharding.mesh.shape.get(a, 1) for a in axes) for axes in entries]
+
+
+def common_mesh(*shardings: NamedSharding | None) -> AbstractMesh:
+    """The context's or theirs. All its devices take part, even in a replicated pair."""
+    meshes = [sharding.mesh.abstract_mesh for sharding in shardings if sharding]
+    return max([jax.sharding.get_abstract_mesh(), *meshes], key=lambda mesh: mesh.size)
+
+
+def dividing_axes(mesh: AbstractMesh) -> dict[Any, int]:
+    """The sizes of those that have several devices, and are not a `shard_map`'s."""
+    return {a: n for a, n in mesh.shape.items() if n > 1 and a not in mesh.manual_axes}
+
+
+def with_auto_axes(
+    function: Callable[..., jax.Array], out_sharding: NamedSharding
+) -> Callable[..., jax.Array]:
+    """`function`, with all shardings but its result's left to XLA."""
+    return jax.sharding.auto_axes(  # type: ignore[no-any-return]
+        function, axes=out_sharding.mesh.explicit_axes, out_sharding=out_sharding
+    )

@@ -1,0 +1,142 @@
+"""cuTENSOR's block-sparse contraction, through a custom call to the shim."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_cutensor import _shim
+from jax_cutensor._options import Options
+from jax_cutensor._pair import Pair, Subscripts
+from jax_cutensor._routes import RefusedError, cutensor, xla
+from jax_cutensor.sparse import _matching
+from jax_cutensor.sparse._matching import Term
+from jax_cutensor.sparse._structure import Structure
+
+_HIGHEST_RANK = 32  # cuTENSOR's limit.
+_ROLES = ("lhs", "rhs", "out")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The pair as if it were dense, and its blocks as cuTENSOR gets them."""
+
+    pair: Pair
+    terms: Sequence[Term]
+    is_reproducible: bool
+    workspace_bytes: int
+
+    def emit(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        out = self.terms[2].structure.size // (1 + self.pair.is_mixed)
+        product = _shim.call(
+            _shim.SPARSE_CALL_TARGET,
+            lhs,
+            rhs,
+            jax.ShapeDtypeStruct((out,), self.pair.product_dtype),
+            self.workspace_bytes,
+            name=f"block-sparse {self.pair}",
+            reproducible=self.is_reproducible,
+            **{
+                f"{role}_{field}": array
+                for role, term in zip(_ROLES, self.terms, strict=True)
+                for field, array in _describe(term).items()
+            },
+        )
+        return xla.cast_result(self.pair, product)
+
+
+def plan(
+    pair: Pair, terms: Sequence[Term], options: Options, gpu: jax.Device | None
+) -> Plan:
+    """Raises `RefusedError` if cuTENSOR cannot run it."""
+    lhs, rhs, out = map(_without_empty_blocks, terms)
+    for mode in pair.batch_modes:
+        lhs, rhs = _without_batch_mode(mode, lhs, rhs)
+    if pair.is_mixed:  # As for dense pairs, complex tensors are read as real ones.
+        lhs, rhs, out = _with_free_mode(lhs, rhs, out, 2, on_lhs=pair.lhs.is_complex)
+    # cuTENSOR takes no scalars.
+    if not lhs.modes or not out.modes:
+        lhs, rhs, out = _with_free_mode(lhs, rhs, out, 1, on_lhs=True)
+    if not rhs.modes:
+        lhs, rhs, out = _with_free_mode(lhs, rhs, out, 1, on_lhs=False)
+    terms = lhs, rhs, out
+    if (rank := max(len(term.modes) for term in terms)) > _HIGHEST_RANK:
+        raise RefusedError(f"it needs {rank} modes, and cuTENSOR takes {_HIGHEST_RANK}")
+
+    if gpu is None:
+        workspace = workspace_bound(terms)
+    else:
+        dtype = pair.width if pair.is_mixed else pair.product_dtype
+        tensors: Any = [[x.tolist() for x in _describe(t).values()] for t in terms]
+        with cutensor.refusals():
+            workspace = _shim.native.sparse_workspace(
+                gpu.local_hardware_id, tensors, dtype.name, options.is_repeatable
+            )
+    if options.workspace_limit is not None and workspace > options.workspace_limit:
+        raise RefusedError(f"it needs {workspace} bytes, more than workspace_limit")
+    return Plan(pair, terms, options.is_repeatable, workspace)
+
+
+def workspace_bound(terms: Sequence[Term]) -> int:
+    """Ample for what cuTENSOR keeps: a record for each product, and for each block a
+    table of its rows and of its columns."""
+    lhs, rhs, out = terms
+    records = len(_matching.products([lhs, rhs], out)[0])
+    entries = 0
+    for term, other in ((lhs, out), (rhs, out), (out, lhs)):
+        is_row = np.array([mode in other.modes for mode in term.modes])
+        shapes = term.structure.block_shapes
+        entries += int((shapes[:, is_row].prod(1) + shapes[:, ~is_row].prod(1)).sum())
+        records += len(term.structure)
+    return (8 << 20) + 4096 * records + 32 * entries
+
+
+def _describe(term: Term) -> dict[str, Any]:
+    sections = term.structure.sections
+    return {
+        "modes": cutensor.labels(term.modes),
+        "section_counts": np.array(list(map(len, sections)), np.int32),
+        "extents": np.array([n for axis in sections for n in axis], np.int64),
+        "coordinates": term.structure.coordinates.astype(np.int32).ravel(),
+    }
+
+
+def _without_empty_blocks(term: Term) -> Term:
+    """cuTENSOR refuses a section of extent 0, even one that no block is in."""
+    structure = term.structure
+    sections = tuple(tuple(max(n, 1) for n in axis) for axis in structure.sections)
+    kept = structure.coordinates[structure.block_shapes.all(axis=1)]
+    return Term(term.modes, Structure(sections, kept))
+
+
+def _without_batch_mode(mode: str, lhs: Term, rhs: Term) -> tuple[Term, Term]:
+    """cuTENSOR has no batch modes. One in sections of 1, as `vmap` makes, is the same
+    as a free mode and a summed one whose blocks lie on their diagonal."""
+    extents = lhs.structure.sections[lhs.modes.index(mode)]
+    if max(extents) > 1:
+        raise RefusedError(
+            f"mode {mode!r} is in both operands and the result, with a section wider "
+            "than 1"
+        )
+    twin = Subscripts(lhs.modes, rhs.modes, "").unused_mode()
+    diagonal = lhs.structure.with_axis(extents, lhs.columns(mode)[:, 0])
+    return Term(lhs.modes + twin, diagonal), Term(
+        rhs.modes.replace(mode, twin), rhs.structure
+    )
+
+
+def _with_free_mode(
+    lhs: Term, rhs: Term, out: Term, extent: int, *, on_lhs: bool
+) -> tuple[Term, Term, Term]:
+    mode = Subscripts(lhs.modes, rhs.modes, out.modes).unused_mode()
+
+    def extended(term: Term) -> Term:
+        return Term(term.modes + mode, term.structure.with_axis((extent,)))
+
+    return (
+        (extended(lhs), rhs, extended(out))
+        if on_lhs
+        else (lhs, extended(rhs), extended(out))
+    )

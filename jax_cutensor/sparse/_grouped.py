@@ -1,0 +1,107 @@
+"""The plain JAX route: one batched einsum for all the products of each shape."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from opt_einsum import get_symbol
+
+from jax_cutensor import _compat, _dtypes
+from jax_cutensor._precision import Precision
+from jax_cutensor.sparse import _matching
+from jax_cutensor.sparse._matching import Term
+
+_LEAST_BATCH = 1 << 20  # Elements. Under that, copies cost less than a loop.
+
+_BLOCKS = lax.ScatterDimensionNumbers((1,), (), (0,))
+
+
+def contract(
+    operands: Sequence[Term],
+    result: Term,
+    arrays: Sequence[jax.Array],
+    precision: Precision,
+) -> jax.Array:
+    """Contracts one or two operands' data into the blocks that `result` has."""
+    terms = [*operands, result]
+    blocks = _matching.products(operands, result)
+    shapes = [t.structure.block_shapes[b] for t, b in zip(terms, blocks, strict=True)]
+    starts = np.stack(
+        [t.structure.offsets[b] for t, b in zip(terms, blocks, strict=True)]
+    )
+    sizes = [term.structure.size for term in terms]
+    if max(sizes) > np.iinfo(jax.dtypes.canonicalize_dtype(int)).max:
+        raise ValueError(f"Indexing {max(sizes)} elements needs jax_enable_x64.")
+
+    dtype = jnp.result_type(*(x.dtype for x in arrays))
+    # XLA scatters complex128 one block at a time, so the two parts are summed apart.
+    parts = (jnp.real, jnp.imag) if _dtypes.is_complex(dtype) else (jnp.asarray,)
+    zeros, *_ = _compat.vary_alike(
+        jnp.zeros(sizes[-1], _dtypes.real_part(dtype)), *arrays
+    )
+    totals = [zeros] * len(parts)
+    scatter = lax.scatter_max if dtype == np.bool_ else lax.scatter_add
+
+    def add(shapes: Any, totals: list[jax.Array], starts: Any) -> tuple[Any, None]:
+        stacks = (_gather(*each) for each in zip(arrays, starts, shapes, strict=False))
+        product = jnp.einsum(
+            _batched(terms),
+            *(stack.astype(dtype) for stack in stacks),
+            precision=precision,
+            preferred_element_type=dtype,
+        ).reshape(starts.shape[1], -1)
+        return [
+            scatter(total, starts[-1, :, None], part(product), _BLOCKS, mode="drop")
+            for total, part in zip(totals, parts, strict=True)
+        ], None
+
+    for group in _groups(np.concatenate(shapes, axis=1)):
+        own = [tuple(each[group[0]].tolist()) for each in shapes]
+        if all(map(math.prod, own)):
+            # A block is copied for each of its products, so only so many go at once.
+            most = max(_LEAST_BATCH, sum(sizes)) // sum(map(math.prod, own))
+            batches = _in_batches(starts[:, group], most, sizes[-1])
+            if len(batches) == 1:
+                totals, _ = add(own, totals, batches[0])
+            else:
+                totals, _ = lax.scan(functools.partial(add, own), totals, batches)
+    return lax.complex(*totals) if len(totals) == 2 else totals[0]
+
+
+def _groups(rows: Any) -> list[Any]:
+    """The places of each set of equal rows."""
+    keys = _matching.row_keys(rows)
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(keys[order], prepend=-1)))[1:]
+
+
+def _in_batches(starts: Any, most: int, beyond: int) -> Any:
+    """Cuts the columns into equal batches. Padding is added `beyond` the end."""
+    terms, count = starts.shape
+    batches = -(-count // most)
+    padding = np.zeros((terms, -count % batches), np.int64)
+    padding[-1] = beyond
+    return np.hstack([starts, padding]).reshape(terms, batches, -1).swapaxes(0, 1)
+
+
+def _gather(data: jax.Array, starts: Any, shape: tuple[int, ...]) -> jax.Array:
+    take = functools.partial(
+        lax.dynamic_slice_in_dim,
+        data,
+        slice_size=math.prod(shape),
+        allow_negative_indices=False,
+    )
+    return jax.vmap(take)(starts).reshape(-1, *shape)
+
+
+def _batched(terms: Sequence[Term]) -> str:
+    """The subscripts, with a first mode over the products."""
+    modes = dict.fromkeys("".join(term.modes for term in terms))
+    names = str.maketrans({m: get_symbol(index + 1) for index, m in enumerate(modes)})
+    *inputs, output = (get_symbol(0) + term.modes.translate(names) for term in terms)
+    return f"{','.join(inputs)}->{output}"

@@ -1,0 +1,82 @@
+"""Finds the blocks that meet in a contraction, in time that grows with their number."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from jax_cutensor.sparse._structure import Integers, Structure
+
+_LARGEST_KEY = 2**62
+
+
+@dataclasses.dataclass(frozen=True)
+class Term:
+    """A structure, with a mode for each axis."""
+
+    modes: str
+    structure: Structure
+
+    def columns(self, modes: str) -> Integers:
+        return self.structure.coordinates[:, [self.modes.index(m) for m in modes]]
+
+
+@functools.lru_cache(maxsize=1024)
+def infer(operands: tuple[Term, ...], modes: str) -> Term:
+    """The result of one or two operands, with every block that gets a product."""
+    _, targets = _meet(operands, modes)
+    _, first = np.unique(row_keys(targets), return_index=True)
+    sections = {
+        mode: extents
+        for term in operands
+        for mode, extents in zip(term.modes, term.structure.sections, strict=True)
+    }
+    return Term(modes, Structure(tuple(sections[m] for m in modes), targets[first]))
+
+
+def products(operands: Sequence[Term], result: Term) -> list[Integers]:
+    """For each product that `result` keeps, its block in each operand and in that."""
+    blocks, targets = _meet(operands, result.modes)
+    kept, places = _join(targets, result.structure.coordinates)
+    return [*(each[kept] for each in blocks), places]
+
+
+def row_keys(rows: Integers) -> Integers:
+    """A number for each row, which sorts as the rows do."""
+    keys, bound = np.zeros(len(rows), np.int64), 1
+    for column in rows.T:
+        base = int(column.max(initial=0)) + 1
+        if bound * base > _LARGEST_KEY:
+            keys, bound = np.unique(keys, return_inverse=True)[1], len(rows)
+        keys, bound = keys * base + column, bound * base
+    return keys
+
+
+def _meet(operands: Sequence[Term], modes: str) -> tuple[list[Integers], Integers]:
+    """The blocks of each product, and its coordinates on `modes`."""
+    if len(operands) == 1:  # A mode may repeat, which keeps the diagonal's blocks.
+        (term,) = operands
+        is_diagonal = term.columns(term.modes) == term.structure.coordinates
+        blocks = [np.flatnonzero(is_diagonal.all(axis=1))]
+    else:
+        lhs, rhs = operands
+        shared = "".join(mode for mode in lhs.modes if mode in rhs.modes)
+        blocks = list(_join(lhs.columns(shared), rhs.columns(shared)))
+    targets = np.empty((len(blocks[0]), len(modes)), np.int64)
+    for term, chosen in zip(operands, blocks, strict=True):
+        own = "".join(mode for mode in modes if mode in term.modes)
+        targets[:, [modes.index(mode) for mode in own]] = term.columns(own)[chosen]
+    return blocks, targets
+
+
+def _join(left: Integers, right: Integers) -> tuple[Integers, Integers]:
+    """The places of all pairs of equal rows."""
+    keys, others = np.split(row_keys(np.concatenate([left, right])), [len(left)])
+    order = np.argsort(others, kind="stable")
+    starts = np.searchsorted(others[order], keys, "left")
+    counts = np.searchsorted(others[order], keys, "right") - starts
+    shifts = np.repeat(starts - (counts.cumsum() - counts), counts)
+    return np.repeat(np.arange(len(left)), counts), order[
+        np.arange(len(shifts)) + shifts
+    ]

@@ -1,0 +1,136 @@
+"""Which blocks a tensor has, and where they lie in its flat array."""
+
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Sections: TypeAlias = tuple[tuple[int, ...], ...]
+Coordinates: TypeAlias = tuple[int, ...]
+Integers: TypeAlias = NDArray[np.int64]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Structure:
+    """The static part of a block-sparse tensor.
+
+    Attributes:
+      sections: for each axis, the extents into which it is cut.
+      coordinates: a row for each block, of its section on each axis. They are sorted.
+    """
+
+    sections: Sections
+    coordinates: Integers
+
+    def __len__(self) -> int:
+        return len(self.coordinates)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Structure) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        grid = "x".join(str(len(axis)) for axis in self.sections) or "1"
+        return f"{len(self)} of {grid} blocks"
+
+    @functools.cached_property
+    def _key(self) -> tuple[Sections, int, bytes]:
+        return self.sections, len(self), self.coordinates.tobytes()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(sum, self.sections))
+
+    @functools.cached_property
+    def block_shapes(self) -> Integers:
+        shapes = np.empty_like(self.coordinates)
+        for axis, extents in enumerate(self.sections):
+            shapes[:, axis] = np.array(extents, np.int64)[self.coordinates[:, axis]]
+        return shapes
+
+    @functools.cached_property
+    def offsets(self) -> Integers:
+        """Where each block starts, and then where the last one ends."""
+        return np.concatenate([[0], self.block_shapes.prod(axis=1).cumsum()])
+
+    @property
+    def size(self) -> int:
+        return int(self.offsets[-1])
+
+    def dense_indices(self) -> tuple[Integers, ...]:
+        """For each axis, the place on it of every stored element."""
+        block = np.repeat(np.arange(len(self)), np.diff(self.offsets))
+        rest = np.arange(self.size) - self.offsets[block]
+        indices = []
+        for axis, extents in reversed(list(enumerate(self.sections))):
+            rest, within = np.divmod(rest, self.block_shapes[block, axis])
+            starts = np.cumsum([0, *extents])
+            indices.append(starts[self.coordinates[block, axis]] + within)
+        return tuple(reversed(indices))
+
+    def stacked(self, count: int) -> "Structure":
+        """That of so many such tensors in a row: a first axis, cut into ones."""
+        first = np.repeat(np.arange(count), len(self))
+        rest = np.tile(self.coordinates, (count, 1))
+        return Structure(((1,) * count, *self.sections), np.column_stack([first, rest]))
+
+    def with_axis(self, extents: tuple[int, ...], sections: Any = 0) -> "Structure":
+        """One more axis at the end, on which the blocks have these `sections`."""
+        last = np.broadcast_to(sections, len(self))
+        return Structure(
+            (*self.sections, extents), np.column_stack([self.coordinates, last])
+        )
+
+
+SCALAR = Structure((), np.empty((1, 0), np.int64))
+
+
+def read_sections(sections: Iterable[Iterable[int]]) -> Sections:
+    try:
+        read = tuple(tuple(map(operator.index, axis)) for axis in sections)
+    except TypeError:
+        raise TypeError(
+            "sections must hold a sequence of whole extents for each axis, but is "
+            f"{sections!r:.200}."
+        ) from None
+    for axis, extents in enumerate(read):
+        if min(extents, default=0) < 0:
+            raise ValueError(f"Axis {axis} has a section of extent {min(extents)}.")
+    return read
+
+
+def read_block(block: Iterable[int], sections: Sections) -> Coordinates:
+    try:
+        read = tuple(map(operator.index, block))
+    except TypeError:
+        raise TypeError(
+            f"A block's coordinates must be a sequence of integers, but are {block!r}."
+        ) from None
+    if len(read) != len(sections):
+        raise ValueError(
+            f"Block {read} has {len(read)} coordinate(s), but there are sections for "
+            f"{len(sections)} axes."
+        )
+    for axis, (index, extents) in enumerate(zip(read, sections, strict=True)):
+        if not 0 <= index < len(extents):
+            raise ValueError(
+                f"Block {read} is out of range on axis {axis}, which has "
+                f"{len(extents)} section(s)."
+            )
+    return read
+
+
+def of_blocks(sections: Sections, blocks: Iterable[Coordinates]) -> Structure:
+    ordered = sorted(blocks)
+    for block, following in itertools.pairwise(ordered):
+        if block == following:
+            raise ValueError(f"Block {block} is given more than once.")
+    coordinates = np.array(ordered, np.int64).reshape(len(ordered), len(sections))
+    return Structure(sections, coordinates)

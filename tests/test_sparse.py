@@ -1,0 +1,338 @@
+"""`sparse.contract`, against the dense `contract`."""
+
+import functools
+import itertools
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jax_cutensor import _shim, contract, contractions_saveable, options, sparse
+from jax_cutensor.sparse import BlockSparse, _cutensor, _grouped
+from tests.helpers import FLOATS, assert_close, cuda_program, primitives, random
+
+# Odd extents, so that blocks lie at odd offsets.
+SECTIONS = {"a": (1, 3), "i": (3, 1, 2), "j": (1, 3, 0, 1), "k": (2, 3), "l": (1, 1)}
+
+
+def tensors(
+    subscripts, seed=0, dtypes=("float64",) * 4, density=0.6, sections=SECTIONS
+):
+    rng = np.random.default_rng(seed)
+    terms = subscripts.partition("->")[0].split(",")
+    made = []
+    for index, (term, dtype) in enumerate(zip(terms, dtypes, strict=False)):
+        cuts = [sections[mode] for mode in term]
+        every = itertools.product(*(range(len(axis)) for axis in cuts))
+        blocks = {
+            key: random(
+                [c[i] for c, i in zip(cuts, key, strict=True)],
+                dtype,
+                rng.integers(1 << 30) + index,
+            )
+            for key in every
+            if rng.random() < density
+        }
+        tensor = BlockSparse.from_blocks(cuts, blocks)
+        made.append(jax.tree.map(lambda x, d=dtype: np.asarray(x).astype(d), tensor))
+    return made
+
+
+def dense(x):
+    return x.todense() if isinstance(x, BlockSparse) else x
+
+
+def both(subscripts):
+    """Functions of block-sparse operands: ours, and the same through dense arrays."""
+
+    def through_dense(*operands):
+        with options(route="xla"):
+            return contract(subscripts, *map(dense, operands))
+
+    return lambda *operands: dense(
+        sparse.contract(subscripts, *operands)
+    ), through_dense
+
+
+def assert_alike(subscripts, transform, *operands, tolerance=None):
+    ours, theirs = (jax.jit(transform(f))(*operands) for f in both(subscripts))
+    types = [jax.tree.flatten(jax.tree.map(jax.typeof, x)) for x in (ours, theirs)]
+    assert types[0] == types[1]
+    assert_close(ours, theirs, tolerance)
+
+
+def with_derivatives(function):
+    """Its value, a gradient, and second derivatives in forward and reverse mode."""
+
+    def size(tree):
+        return sum(jnp.sum(jnp.abs(x + 1) ** 2) for x in jax.tree.leaves(tree))
+
+    def run(*operands):
+        gradient = jax.grad(lambda xs: size(function(*xs)))
+        second = jax.grad(lambda xs: size(gradient(xs)))(operands)
+        return function(*operands), jax.jvp(gradient, (operands,), (operands,)), second
+
+    return run
+
+
+def calls(function, *arguments):
+    return cuda_program(function, *arguments).count(f"@{_shim.SPARSE_CALL_TARGET}")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_structures_and_their_derivatives(route, seed):
+    rng = np.random.default_rng(seed)
+    sections = {m: rng.choice([1, 1, 2, 2, 0], rng.integers(1, 4)) for m in "abcd"}
+    terms = ["", "", ""]
+    for mode in sections:
+        for index in rng.permutation(3)[:2]:
+            terms[index] += mode
+    subscripts = "{},{}->{}".format(*("".join(rng.permutation(list(t))) for t in terms))
+    dtypes = rng.choice(["float64", "complex128"], 2)
+    density = 0 if seed == 0 else rng.choice([0.4, 0.7, 1])
+    operands = tensors(subscripts, seed, dtypes, density, sections)
+    assert_alike(subscripts, with_derivatives, *operands, tolerance=1e-12)
+
+
+@pytest.mark.parametrize(
+    "subscripts",
+    [
+        "aij,jk->kai",
+        "ij,ij->",
+        "i,k->ki",
+        "ij,->ji",
+        ",->",
+        "ij,jk,ka,a->i",
+        "lij,ljk->ikl",
+        "iij,jk->k",
+        "aij,jk->i",
+        "ii->",
+        "aij->jia",
+        "ij->ij",
+        "iai->ai",
+    ],
+)
+def test_expressions(route, subscripts):
+    assert_alike(subscripts, lambda f: f, *tensors(subscripts, density=0.8))
+
+
+def test_other_notations_and_plain_scalars():
+    a, b = tensors("aij,jk")
+    expected = both("aij,jk->aik")[1](a, b)
+    assert_close(sparse.contract("...j,jk,", a, b, 2).todense(), 2 * expected)
+    assert_close(sparse.contract(a, [0, 1, 2], b, [2, 3]).todense(), expected)
+
+
+def test_the_result_has_every_block_with_a_product_and_no_other():
+    lhs = BlockSparse.from_dense(
+        np.ones((3, 3)), [(1, 1, 1)] * 2, [(0, 0), (0, 1), (2, 2)]
+    )
+    rhs = BlockSparse.from_dense(
+        np.ones((3, 3)), [(1, 1, 1)] * 2, [(0, 1), (1, 1), (1, 2)]
+    )
+    assert list(sparse.contract("ij,jk", lhs, rhs).blocks) == [(0, 1), (0, 2)]
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [
+        *zip(FLOATS, FLOATS, strict=True),
+        *zip(FLOATS, FLOATS[::-1], strict=True),
+        ("float32", "complex64"),
+        ("int32", "float32"),
+        ("int32", "int8"),
+        ("bool", "bool"),
+    ],
+    ids="-".join,
+)
+def test_dtypes(route, dtypes):
+    assert_alike("ik,ka->ai", lambda f: f, *tensors("ik,ka", 1, dtypes))
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 1), (1, 0)], ids=str)
+@pytest.mark.parametrize("count", [0, 3])
+def test_vmap_and_its_gradient(route, axes, count):
+    def stack(x, axis):
+        scales = np.arange(1.0, count + 1)
+        return x if axis is None else np.moveaxis(np.multiply.outer(scales, x), 0, axis)
+
+    def transform(function):
+        mapped = jax.vmap(function, axes)
+        return jax.value_and_grad(lambda *xs: jnp.sin(mapped(*xs)).sum(), (0, 1))
+
+    operands = [
+        jax.tree.map(functools.partial(stack, axis=axis), x)
+        for x, axis in zip(tensors("ik,ka", 1), axes, strict=True)
+    ]
+    assert_alike("ik,ka->ai", transform, *operands)
+
+
+def test_nested_vmap(route):
+    pair = jax.tree.map(lambda x: random((2, 3, len(x))), tensors("ik,ka", 1))
+    assert_alike("ik,ka->ai", lambda f: jax.vmap(jax.vmap(f)), *pair)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_scan_over_data_at_odd_offsets(route, dtype):
+    lhs, rhs = tensors("ii,ii", dtypes=[dtype] * 2, density=1, sections={"i": (1, 2)})
+    stack = jax.tree.map(lambda x: random((5, len(x)), dtype), rhs)
+
+    def transform(function):
+        def step(carry, x):
+            product = function(carry, x)
+            return BlockSparse.from_dense(product, lhs.sections, lhs.blocks), product
+
+        return jax.value_and_grad(lambda *xs: lax.scan(step, *xs)[1].sum(), (0, 1))
+
+    assert_alike("ij,jk->ki", transform, lhs, stack)
+
+
+def test_a_wide_batch_mode_runs_in_plain_jax(imitation, caplog):
+    operands = tensors("aik,ak")
+    with caplog.at_level(logging.INFO, "jax_cutensor"):
+        assert_alike("aik,ak->ia", lambda f: f, *operands)
+    assert "section wider than 1" in caplog.text
+    with options(route="cutensor"), pytest.raises(ValueError, match="wider than 1"):
+        sparse.contract("aik,ak->ia", *operands)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"route": "kernel"}, "no block-sparse"),
+        ({"route": "cutensor", "workspace_limit": 10}, "workspace_limit"),
+    ],
+)
+def test_a_route_that_is_named_does_not_fall_back(imitation, settings, message):
+    with options(**settings), pytest.raises(ValueError, match=message):
+        sparse.contract("ik,ka", *tensors("ik,ka", density=1))
+
+
+def test_one_call_for_each_pair():
+    operands = tensors("ij,jk,ka", density=1)
+    chain = functools.partial(sparse.contract, "ij,jk,ka->ia")
+    assert calls(chain, *operands) == 2
+    stacked = jax.tree.map(lambda x: np.stack([x, x]), operands)
+    assert calls(jax.vmap(chain), *stacked) == 2
+    assert calls(jax.grad(lambda xs: (chain(*xs).data ** 2).sum()), operands) == 6
+    with options(route="xla"):
+        assert calls(chain, *operands) == 0
+
+
+@pytest.mark.parametrize("autotune", [True, False])
+def test_repeatable_runs_ask_for_reproducible_results(imitation, autotune):
+    before = imitation.ReproducibleRuns()
+    with options(autotune=autotune):
+        jax.block_until_ready(sparse.contract("ik,ka", *tensors("ik,ka", density=1)))
+    assert imitation.ReproducibleRuns() == before + (not autotune)
+
+
+def test_plain_jax_groups_blocks_and_forms_no_dense_tensor():
+    count = 2000
+    blocks = {(i, i): random((8, 8), seed=i % 3) for i in range(count)}
+    diagonal = BlockSparse.from_blocks([(8,) * count] * 2, blocks)
+    with options(route="xla"):
+        lowered = jax.jit(lambda x: sparse.contract("ij,jk", x, x)).lower(diagonal)
+    assert lowered.as_text().count("dot_general") == 1
+    compiled = lowered.compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * diagonal.data.nbytes
+    assert_close(
+        compiled(diagonal).data[-64:], (blocks[1999, 1999] @ blocks[1999, 1999]).ravel()
+    )
+
+
+def test_plain_jax_copies_only_so_many_blocks_at_once(monkeypatch):
+    monkeypatch.setattr(_grouped, "_LEAST_BATCH", 0)
+    operands = tensors("ij,jk", density=0.9, sections=dict.fromkeys("ijk", (2,) * 7))
+    with options(route="xla"):
+        assert "while" in cuda_program(both("ij,jk")[0], *operands)
+        assert_alike("ij,jk", lambda f: f, *operands)
+
+
+def test_the_checkpoint_policy_saves_it():
+    def count(policy):
+        loss = jax.checkpoint(
+            lambda xs: jnp.sin(sparse.contract("ik,ka", *xs).data).sum(), policy=policy
+        )
+        return primitives(jax.grad(loss), tensors("ik,ka")).count(
+            "cutensor_sparse_contract"
+        )
+
+    assert (count(None), count(contractions_saveable)) == (4, 3)
+
+
+@pytest.mark.parametrize("name", ["xla", "cutensor"])
+@pytest.mark.parametrize("is_mapped_by_hand", [True, False])
+def test_a_stack_that_is_sharded(imitation, name, is_mapped_by_hand):
+    lhs, rhs = tensors("ik,ka", 1)
+    stack = jax.tree.map(lambda x: random((4, len(x))), lhs)
+
+    def gradient(stack, rhs, wrap=lambda f: f):
+        product = wrap(jax.vmap(functools.partial(sparse.contract, "ik,ka"), (0, None)))
+        return jax.grad(lambda *xs: (product(*xs).data ** 2).sum(), (0, 1))(stack, rhs)
+
+    expected = gradient(stack, rhs)
+    if is_mapped_by_hand:
+        specs = {"in_specs": (jax.P("x"), jax.P()), "out_specs": jax.P("x")}
+        gradient = functools.partial(
+            gradient, wrap=functools.partial(jax.shard_map, **specs)
+        )
+    mesh = jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh), options(route=name):
+        assert_close(
+            jax.jit(gradient)(jax.device_put(stack, jax.P("x")), rhs), expected
+        )
+
+
+@pytest.mark.gpu
+def test_beside_calls_that_cuda_graphs_capture(cutensor, tmp_path):
+    def chain(x, tensor):
+        for _ in range(3):
+            for _ in range(8):
+                x = contract("ij,jk->ki", x, np.eye(6))
+            factor = BlockSparse.from_dense(x, tensor.sections, tensor.blocks)
+            x = sparse.contract("ij,jk", factor, tensor).todense()
+        return x
+
+    (tensor,) = tensors("ii", density=1)
+    flags = {"xla_dump_to": str(tmp_path), "xla_gpu_graph_min_graph_size": 1}
+    compiled = jax.jit(chain).lower(np.eye(6), tensor).compile(flags)
+    (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
+    assert "kCommandBuffer" in thunks.read_text()
+    for seed in range(3):
+        x = random((6, 6), seed=seed)
+        expected = x @ np.linalg.matrix_power(np.asarray(tensor.todense()), 3)
+        assert_close(compiled(x, tensor), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("autotune", [True, False])
+@pytest.mark.parametrize(
+    ("subscripts", "extents"),
+    [
+        ("aij,jkb->kaib", (1, 2, 3) * 3),
+        ("ij,jk->ki", (1,) * 60),
+        ("ij,jk->ik", (700, 1500)),
+        ("abij,jiba->", (9, 30)),
+        ("abij,ji->ba", (9, 30)),
+        ("ab,ij->aibj", (40, 3)),
+        ("abcdefghj,jk->khgfedcba", (4,)),
+    ],
+)
+def test_the_workspace_of_an_export_is_ample(
+    subscripts, extents, dtype, autotune, monkeypatch
+):
+    plans, plan = [], _cutensor.plan
+    monkeypatch.setattr(
+        _cutensor, "plan", lambda *xs: plans.append(plan(*xs)) or plans[-1]
+    )
+    sections = dict.fromkeys(subscripts, extents)
+    operands = tensors(subscripts, 0, [dtype] * 2, 1, sections)
+    with options(route="cutensor", autotune=autotune):
+        jax.jit(functools.partial(sparse.contract, subscripts)).lower(*operands)
+    (made,) = plans
+    assert made.workspace_bytes < _cutensor.workspace_bound(made.terms) / 1.5

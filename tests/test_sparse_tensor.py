@@ -1,0 +1,172 @@
+"""`BlockSparse`, `allowed_blocks`, and the inference of structure."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_cutensor import sparse
+from jax_cutensor.sparse import BlockSparse, _matching, allowed_blocks
+from tests.helpers import random
+
+SECTIONS = [(1, 2), (2, 0, 1)]
+BLOCKS = {(1, 0): np.array([[3.0, 4], [5, 6]]), (0, 2): np.array([[1j]])}
+DENSE = np.array([[0, 0, 1j], [3, 4, 0], [5, 6, 0]])
+
+
+def test_the_data_is_the_blocks_in_order():
+    tensor = BlockSparse.from_blocks(SECTIONS, BLOCKS)
+    np.testing.assert_array_equal(tensor.data, [1j, 3, 4, 5, 6], strict=True)
+    np.testing.assert_array_equal(tensor.todense(), DENSE)
+    np.testing.assert_array_equal(tensor.conj().todense(), DENSE.conj())
+    assert (tensor.shape, tensor.dtype) == ((3, 3), "complex128")
+    assert tensor.sections == ((1, 2), (2, 0, 1))
+    np.testing.assert_equal(jax.device_get(tensor.blocks), BLOCKS)
+    assert repr(tensor) == (
+        "BlockSparse(complex128[3, 3], 2 of 2x3 blocks, 5 of 9 elements)"
+    )
+
+
+def test_it_is_a_pytree_with_a_hashable_structure():
+    one = BlockSparse.from_blocks(SECTIONS, BLOCKS)
+    same = BlockSparse.from_dense(DENSE + 7 * (DENSE == 0), SECTIONS, BLOCKS)
+    other = BlockSparse.from_dense(DENSE, SECTIONS, [(1, 0)])
+    assert len(set(map(jax.tree.structure, (one, same, other)))) == 2
+    np.testing.assert_array_equal(jax.tree.map(jnp.add, one, same).todense(), 2 * DENSE)
+    assert "data=None" in repr(jax.tree.map(lambda _: None, one))
+
+
+def test_conversions_are_differentiable():
+    def round_trip(x):
+        blocks = BlockSparse.from_dense(x, SECTIONS, BLOCKS).blocks
+        return BlockSparse.from_blocks(SECTIONS, blocks).todense().sum()
+
+    gradient = jax.jit(jax.grad(round_trip))(np.ones((3, 3)))
+    np.testing.assert_array_equal(gradient, DENSE != 0)
+
+
+@pytest.mark.parametrize(
+    ("sections", "blocks", "dense"),
+    [
+        (SECTIONS, {}, np.zeros((3, 3))),
+        ([], {(): 2.0}, 2.0),
+        ([], {}, 0.0),
+        ([()], {}, []),
+    ],
+)
+def test_empty_tensors_and_scalars(sections, blocks, dense):
+    tensor = BlockSparse.from_blocks(sections, blocks)
+    np.testing.assert_array_equal(tensor.todense(), np.array(dense), strict=True)
+    again = BlockSparse.from_dense(np.array(dense), sections, blocks)
+    np.testing.assert_array_equal(again.data, tensor.data)
+
+
+def matrix(*sections):
+    return BlockSparse.from_blocks(sections, {})
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (
+            lambda: BlockSparse.from_blocks(SECTIONS, {(1, 0): np.ones((2, 3))}),
+            ValueError,
+            r"Block \(1, 0\) has shape \(2, 3\).*\(2, 2\).*axis 1",
+        ),
+        (
+            lambda: BlockSparse.from_blocks(SECTIONS, {(0, 3): 1}),
+            ValueError,
+            r"Block \(0, 3\) is out of range on axis 1",
+        ),
+        (
+            lambda: BlockSparse.from_dense(DENSE, SECTIONS, [(-1, 0)]),
+            ValueError,
+            r"Block \(-1, 0\) is out of range on axis 0",
+        ),
+        (
+            lambda: BlockSparse.from_dense(DENSE, SECTIONS, [(1, 0), (0, 0), [1, 0]]),
+            ValueError,
+            r"Block \(1, 0\) is given more than once",
+        ),
+        (
+            lambda: BlockSparse.from_dense(DENSE, SECTIONS, [(1,)]),
+            ValueError,
+            "1 coord",
+        ),
+        (
+            lambda: BlockSparse.from_dense(DENSE, SECTIONS, [(0.5, 1)]),
+            TypeError,
+            "integers",
+        ),
+        (lambda: BlockSparse.from_dense(DENSE[1:], SECTIONS, []), ValueError, "axis 0"),
+        (lambda: BlockSparse.from_blocks(SECTIONS, [DENSE]), TypeError, "must map"),
+        (
+            lambda: matrix((1,), (2, -1)),
+            ValueError,
+            "Axis 1 has a section of extent -1",
+        ),
+        (lambda: matrix(1, 2), TypeError, "sequence of whole extents"),
+        (
+            lambda: sparse.contract(
+                "ij,jk", matrix((1,), (1, 2)), matrix((2, 1), (1,))
+            ),
+            ValueError,
+            r"'j' has sections \(1, 2\) on axis 1 of operand 0, but \(2, 1\) on axis 0",
+        ),
+        (lambda: sparse.contract("i,i", matrix((1,)), matrix((3,))), ValueError, "'i'"),
+        (lambda: sparse.contract("ijk", matrix((2,), (3,))), ValueError, r"\(2, 3\)"),
+        (lambda: sparse.contract("ij", DENSE), TypeError, "from_dense"),
+        (
+            lambda: jax.tree.map(lambda x: x[None], matrix((1,))).todense(),
+            ValueError,
+            "vmap",
+        ),
+        (lambda: allowed_blocks([[0]], [1, 1]), ValueError, "1 axes, but 2 sign"),
+        (lambda: allowed_blocks([[0]], [2]), ValueError, "sign of axis 0"),
+        (lambda: allowed_blocks([[0], [0.5]], [1, 1]), TypeError, "axis 1"),
+        (lambda: allowed_blocks([0], [1]), TypeError, "Axis 0"),
+        (lambda: allowed_blocks([[0]], [1], modulus=0), ValueError, "modulus"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+@pytest.mark.parametrize("modulus", [None, 1, 2, 3])
+def test_allowed_blocks_are_those_that_conserve_the_charge(modulus):
+    rng = np.random.default_rng(0)
+    for rank, total in itertools.product(range(5), range(-2, 3)):
+        charges = [rng.integers(-2, 3, rng.integers(0, 6)) for _ in range(rank)]
+        signs = rng.choice([1, -1], rank)
+        expected = []
+        for block in itertools.product(*(range(len(axis)) for axis in charges)):
+            terms = zip(charges, signs, block, strict=True)
+            excess = sum(sign * axis[i] for axis, sign, i in terms) - total
+            if (excess % modulus if modulus else excess) == 0:
+                expected.append(block)
+        assert allowed_blocks(charges, signs, total, modulus) == expected
+
+
+def test_allowed_blocks_among_more_combinations_than_could_be_visited():
+    assert len(allowed_blocks([[0, 1]] * 60, [1] * 60, total=2)) == 60 * 59 // 2
+    diagonal = allowed_blocks([range(100_000)] * 2, [1, -1])
+    assert diagonal == [(i, i) for i in range(100_000)]
+
+
+def test_inference_among_more_pairs_than_could_be_visited():
+    count = 100_000
+    blocks = {(i, (i + 1) % count): np.ones((1, 1)) for i in range(count)}
+    shift = BlockSparse.from_blocks([(1,) * count] * 2, blocks)
+    twice = jax.eval_shape(lambda x: sparse.contract("ij,jk", x, x), shift)
+    coordinates = twice._structure.coordinates
+    np.testing.assert_array_equal(coordinates[:, 1], (np.arange(count) + 2) % count)
+
+
+def test_rows_keep_their_order_when_their_keys_would_overflow():
+    rows = (1e6 * np.abs(random((200, 12)))).astype(np.int64)
+    rows[:100, :9] = rows[100:, :9]
+    order = np.argsort(_matching.row_keys(rows))
+    assert rows[order].tolist() == sorted(rows.tolist())
