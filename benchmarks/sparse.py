@@ -60,6 +60,12 @@ def _block_by_block(lhs: Blocks, rhs: Blocks) -> Blocks:
     return result
 
 
+def _on_flat_arrays(lhs: BlockSparse, rhs: BlockSparse) -> jax.Array:
+    """The same with three buffers, as dispatching hundreds can take the longer."""
+    blocks = _block_by_block(lhs.blocks, rhs.blocks)
+    return jnp.concatenate([block.ravel() for _, block in sorted(blocks.items())])
+
+
 def _on_host(tensor: BlockSparse) -> Blocks:
     """Its blocks, cut on the host so that no slice is compiled."""
     with jax.default_device(jax.devices("cpu")[0]):
@@ -72,6 +78,7 @@ def compare(sectors: int, widest: int, dtype: str) -> dict[str, float]:
     contenders: dict[str, tuple[Any, Any]] = {
         "ours": (functools.partial(sparse.contract, _SUBSCRIPTS), tensors),
         "jnp": (_block_by_block, blocks),
+        "jnp, flat": (_on_flat_arrays, tensors),
     }
     row: dict[str, float] = {"pairs": len(_matches(*blocks))}
     batches, results = {}, {}
@@ -83,7 +90,8 @@ def compare(sectors: int, widest: int, dtype: str) -> dict[str, float]:
         results[name] = jax.device_get(compiled(*arguments))
     expected = np.concatenate([x.ravel() for _, x in sorted(results["jnp"].items())])
     tolerance = 1e3 * np.finfo(dtype).eps * np.abs(expected).max()
-    np.testing.assert_allclose(results["ours"].data, expected, rtol=0, atol=tolerance)
+    for result in (results["ours"].data, results["jnp, flat"]):
+        np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance)
     return row | {f"{n} ms": ms for n, ms in timing.milliseconds(batches).items()}
 
 
@@ -101,11 +109,12 @@ def inference_seconds(blocks: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", default="float64")
+    parser.add_argument("--only", choices=_CASES)
     args = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_default_matmul_precision", "highest")  # As cuTENSOR's is.
-    for name, (sectors, widest) in _CASES.items():
-        row = compare(sectors, widest, args.dtype)
+    for name in [args.only] if args.only else _CASES:
+        row = compare(*_CASES[name], args.dtype)
         print(name, *(f"{key} {value:.4g}" for key, value in row.items()), sep=" | ")
     for blocks in (10_000, 100_000):
         print(f"inference for {blocks} blocks: {inference_seconds(blocks):.3f} s")

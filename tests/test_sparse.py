@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 from jax_cutensor import _shim, contract, contractions_saveable, options, sparse
-from jax_cutensor.sparse import BlockSparse, _cutensor, _grouped
+from jax_cutensor.sparse import BlockSparse, _cutensor, _grouped, _sectors
 from tests.helpers import FLOATS, assert_close, cuda_program, primitives, random
 
 # Odd extents, so that blocks lie at odd offsets.
@@ -84,6 +84,31 @@ def calls(function, *arguments):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_structures_and_their_derivatives(route, seed):
+    check_random_structures(seed)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_structures_in_sectors(seed, monkeypatch):
+    monkeypatch.setattr(_sectors, "_CUTENSOR_FLOPS_PER_MS", 1e-9)
+    check_random_structures(seed)
+
+
+def test_large_blocks_are_joined_into_a_product_for_each_sector():
+    def program(extent, **settings):
+        keys = sparse.allowed_blocks([(0, 1)] * 3, [1, 1, 1], modulus=2)
+        blocks = dict.fromkeys(keys, np.zeros((extent, 1, extent)))
+        tensor = BlockSparse.from_blocks([(extent,) * 2, (1, 1), (extent,) * 2], blocks)
+        with options(**settings):
+            return cuda_program(
+                functools.partial(sparse.contract, "abi,icd"), tensor, tensor
+            )
+
+    assert program(700, route="auto").count("dot_general") == 2
+    for others in [program(8), program(700, route="cutensor")]:
+        assert "dot_general" not in others
+
+
+def check_random_structures(seed):
     rng = np.random.default_rng(seed)
     sections = {m: rng.choice([1, 1, 2, 2, 0], rng.integers(1, 4)) for m in "abcd"}
     terms = ["", "", ""]

@@ -1,4 +1,4 @@
-"""Lowers the block-sparse primitive: to cuTENSOR where it can, and else plain JAX."""
+"""Lowers the block-sparse primitive: chooses its route, and emits that."""
 
 import functools
 import logging
@@ -15,7 +15,7 @@ from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._precision import Precision
 from jax_cutensor._routes import RefusedError, xla
 from jax_cutensor._selection import choice
-from jax_cutensor.sparse import _cutensor, _grouped
+from jax_cutensor.sparse import _cutensor, _grouped, _sectors
 from jax_cutensor.sparse._primitive import Terms, sparse_contract_p
 
 _logger = logging.getLogger("jax_cutensor")
@@ -44,20 +44,36 @@ def lower(
     )
     pair = Pair(lhs, rhs, out, precision)
 
-    def in_plain_jax(*arrays: jax.Array) -> jax.Array:
-        product = _grouped.contract(terms[:2], terms[2], arrays, precision)
+    target = choice.Target.of_program(is_cuda, _compat.is_exporting(ctx))
+    emit = _choose(pair, terms, options, target)
+    return mlir.lower_fun(emit, multiple_results=False)(ctx, *operands)
+
+
+def _choose(
+    pair: Pair, terms: Terms, options: Options, target: choice.Target
+) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    def in_groups(*arrays: jax.Array) -> jax.Array:
+        product = _grouped.contract(terms[:2], terms[2], arrays, pair.precision)
         return xla.cast_result(pair, product)
 
-    emit: Callable[..., jax.Array] = in_plain_jax
-    if options.route != "xla" and all(term.structure.size for term in terms):
-        target = choice.Target.of_program(is_cuda, _compat.is_exporting(ctx))
-        try:
-            if options.route == "kernel":
-                raise RefusedError("the kernels take no block-sparse tensors")
-            target.require_usable(options)
-            emit = _cutensor.plan(pair, terms, options, target.gpu).emit
-            target.load_cutensor()
-        except RefusedError as refusal:
-            choice.require_auto(options, refusal)
-            _logger.info("Block-sparse %s runs in plain JAX: %s", pair, refusal)
-    return mlir.lower_fun(emit, multiple_results=False)(ctx, *operands)
+    if not all(term.structure.size for term in terms):
+        return in_groups
+    if options.route in ("auto", "xla"):
+        if joined := _sectors.plan(pair, terms, options.workspace_limit):
+            _logger.info(
+                "Block-sparse %s is %d matrix products", pair, len(joined.sectors)
+            )
+            return joined.emit
+        if options.route == "xla":
+            return in_groups
+    try:
+        if options.route == "kernel":
+            raise RefusedError("the kernels take no block-sparse tensors")
+        target.require_usable(options)
+        planned = _cutensor.plan(pair, terms, options, target.gpu)
+    except RefusedError as refusal:
+        choice.require_auto(options, refusal)
+        _logger.info("Block-sparse %s runs in plain JAX: %s", pair, refusal)
+        return in_groups
+    target.load_cutensor()
+    return planned.emit
