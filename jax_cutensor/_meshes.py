@@ -1,5 +1,6 @@
 """What operands say about the mesh that they are on, while tracing."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,19 @@ def common_mesh(*shardings: NamedSharding | None) -> AbstractMesh:
 def dividing_axes(mesh: AbstractMesh) -> dict[Any, int]:
     """The sizes of those that have several devices, and are not a `shard_map`'s."""
     return {a: n for a, n in mesh.shape.items() if n > 1 and a not in mesh.manual_axes}
+
+
+def replicated(x: jax.Array) -> jax.Array:
+    """`x`, with no Explicit axis dividing it."""
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec.partitions):
+        return x
+    return jax.reshard(x, sharding.update(spec=jax.P()))  # type: ignore[no-any-return]
+
+
+def on_their_mesh(*operands: Any) -> contextlib.AbstractContextManager[Any]:
+    """A context in which new arrays, and those made outside the mesh, join it."""
+    return jax.sharding.use_abstract_mesh(common_mesh(*map(sharding_of, operands)))
 
 
 def with_auto_axes(

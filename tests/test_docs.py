@@ -4,20 +4,39 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}
 
 
 @pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/reference.md",
-        "docs/networks.md",
-        "docs/devices.md",
-        "docs/sparse.md",
-    ],
+    "page", list(filter(examples, PAGES)), ids=lambda page: page.name
 )
 def test_the_examples_run(page, capsys):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    for example in examples:
+    for example in examples(page):
         exec(example, {})
-    assert re.search("xla|cutensor|kernel|BlockSparse", capsys.readouterr().out)
+        printed = capsys.readouterr().out
+        if "print(" in example:
+            assert re.search("xla|cutensor|kernel|BlockSparse", printed)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(
+        r"^\| \[.*?\]\(docs/(.*?)\)", PAGES[0].read_text(), re.MULTILINE
+    )
+    assert sorted(listed) == [page.name for page in PAGES[1:]]

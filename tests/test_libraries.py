@@ -1,7 +1,5 @@
 """Other libraries, with their contractions handed to this one."""
 
-import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -117,11 +115,3 @@ def test_flax_nnx():
     ours, state = linear(jax_cutensor.dot_general)
     plain, _ = linear(jax.lax.dot_general)
     assert_served(ours, plain, state, random((3, 4)))
-
-
-def test_the_documented_examples_run():
-    page = (Path(__file__).parent.parent / "docs/libraries.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})

@@ -35,6 +35,8 @@ def test_it_is_a_pytree_with_a_hashable_structure():
     other = BlockSparse.from_dense(DENSE, SECTIONS, [(1, 0)])
     assert len(set(map(jax.tree.structure, (one, same, other)))) == 2
     np.testing.assert_array_equal(jax.tree.map(jnp.add, one, same).todense(), 2 * DENSE)
+    swapped = BlockSparse.from_dense(DENSE, SECTIONS, [(0, 0), (1, 2)])
+    assert repr(jax.tree.structure(one)) != repr(jax.tree.structure(swapped))
     assert "data=None" in repr(jax.tree.map(lambda _: None, one))
 
 
@@ -61,6 +63,35 @@ def test_empty_tensors_and_scalars(sections, blocks, dense):
     np.testing.assert_array_equal(tensor.todense(), np.array(dense), strict=True)
     again = BlockSparse.from_dense(np.array(dense), sections, blocks)
     np.testing.assert_array_equal(again.data, tensor.data)
+
+
+def test_blocks_stay_on_their_device():
+    device = jax.devices("cpu")[2]
+    tensor = jax.device_put(BlockSparse.from_blocks(SECTIONS, BLOCKS), device)
+    assert BlockSparse.from_blocks(SECTIONS, tensor.blocks).data.devices() == {device}
+
+
+def test_data_on_explicit_axes():
+    rows = jax.NamedSharding(
+        jax.make_mesh((4,), ("x",), devices=jax.devices("cpu")), jax.P("x")
+    )
+    dense = random((4, 4))
+    tensor = BlockSparse.from_dense(
+        jax.device_put(dense, rows), [(4,), (1, 3)], [(0, 0), (0, 1)]
+    )
+    tensor = jax.device_put(tensor, rows)
+    np.testing.assert_array_equal(tensor.todense(), dense)
+    np.testing.assert_array_equal(tensor.blocks[0, 1], dense[:, 1:])
+    stack = jax.device_put(jax.tree.map(lambda x: np.stack([x] * 4), tensor), rows)
+    transposed = jax.vmap(lambda x: sparse.contract("ij->ji", x).todense())(stack)
+    np.testing.assert_array_equal(transposed, [dense.T] * 4)
+
+
+def test_a_scalar_under_strict_promotion():
+    tensor = BlockSparse.from_blocks(SECTIONS, BLOCKS)
+    with jax.numpy_dtype_promotion("strict"):
+        doubled = sparse.contract("ij,->ij", tensor, 2.0).todense()
+    np.testing.assert_array_equal(doubled, 2 * DENSE)
 
 
 def matrix(*sections):
@@ -163,6 +194,13 @@ def test_inference_among_more_pairs_than_could_be_visited():
     twice = jax.eval_shape(lambda x: sparse.contract("ij,jk", x, x), shift)
     coordinates = twice._structure.coordinates
     np.testing.assert_array_equal(coordinates[:, 1], (np.arange(count) + 2) % count)
+
+    # This gradient's operands are two vectors, whose blocks all meet.
+    vector = BlockSparse.from_dense(
+        np.ones(count), shift.sections[:1], np.arange(count)[:, None]
+    )
+    total = jax.grad(lambda x: sparse.contract("ij,j->i", x, vector).data.sum())
+    np.testing.assert_array_equal(total(shift).data, np.ones(count))
 
 
 def test_rows_keep_their_order_when_their_keys_would_overflow():

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cutensor import _compat, _dtypes, _precision
+from jax_cutensor import _compat, _dtypes, _meshes, _precision
 from jax_cutensor._dtypes import DType
 from jax_cutensor._network import parsing
 from jax_cutensor._network.schedule import Schedule, schedule
@@ -40,7 +40,9 @@ def contract(subscripts: Any, /, *operands: Any) -> Any:
     read = [_operand(value, index) for index, value in enumerate(given)]
     structures = tuple(structure for structure, _ in read)
     planned = _schedule(expression, structures)
-    return _evaluate(planned, structures, _precision.parse(None), *(x for _, x in read))
+    arrays = [array for _, array in read]
+    with _meshes.on_their_mesh(*arrays):
+        return _evaluate(planned, structures, _precision.parse(None), *arrays)
 
 
 def _operand(value: Any, index: int) -> tuple[Structure, Any]:
@@ -109,7 +111,7 @@ def _cast(data: jax.Array, result: DType) -> jax.Array:
     if jnp.issubdtype(result, jnp.inexact):
         width = _dtypes.common_width(result, _dtypes.FLOAT32)
         result = _dtypes.at_width(width, data.dtype)
-    return _primitive.replicated(_compat.convert(data, result, weak_type=False))
+    return _meshes.replicated(_compat.convert(data, result, weak_type=False))
 
 
 def _take_step(

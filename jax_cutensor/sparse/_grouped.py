@@ -38,7 +38,7 @@ def contract(
     if max(sizes) > np.iinfo(jax.dtypes.canonicalize_dtype(int)).max:
         raise ValueError(f"Indexing {max(sizes)} elements needs jax_enable_x64.")
 
-    dtype = jnp.result_type(*(x.dtype for x in arrays))
+    dtype = max((x.dtype for x in arrays), key=_dtypes.is_complex)  # All are one width.
     # XLA scatters complex128 one block at a time, so the two parts are summed apart.
     parts = (jnp.real, jnp.imag) if _dtypes.is_complex(dtype) else (jnp.asarray,)
     zeros, *_ = _compat.vary_alike(

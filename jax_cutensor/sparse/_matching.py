@@ -37,9 +37,18 @@ def infer(operands: tuple[Term, ...], modes: str) -> Term:
 
 def products(operands: Sequence[Term], result: Term) -> list[Integers]:
     """For each product that `result` keeps, its block in each operand and in that."""
-    blocks, targets = _meet(operands, result.modes)
-    kept, places = _join(targets, result.structure.coordinates)
-    return [*(each[kept] for each in blocks), places]
+    terms = [*operands, result]
+    # Any two of a pair's three tensors have all its modes. In a gradient, the operands
+    # can meet far more often than the result has use for, so the fewest go first.
+    last = len(operands)
+    if last == 2:
+        last = min(range(3), key=lambda i: _meetings(*terms[:i], *terms[i + 1 :]))
+    third = terms.pop(last)
+    blocks, targets = _meet(terms, third.modes)
+    kept, places = _join(targets, third.structure.coordinates)
+    found = [each[kept] for each in blocks]
+    found.insert(last, places)
+    return found
 
 
 def row_keys(rows: Integers) -> Integers:
@@ -60,9 +69,7 @@ def _meet(operands: Sequence[Term], modes: str) -> tuple[list[Integers], Integer
         is_diagonal = term.columns(term.modes) == term.structure.coordinates
         blocks = [np.flatnonzero(is_diagonal.all(axis=1))]
     else:
-        lhs, rhs = operands
-        shared = "".join(mode for mode in lhs.modes if mode in rhs.modes)
-        blocks = list(_join(lhs.columns(shared), rhs.columns(shared)))
+        blocks = list(_join(*_shared_columns(*operands)))
     targets = np.empty((len(blocks[0]), len(modes)), np.int64)
     for term, chosen in zip(operands, blocks, strict=True):
         own = "".join(mode for mode in modes if mode in term.modes)
@@ -70,13 +77,28 @@ def _meet(operands: Sequence[Term], modes: str) -> tuple[list[Integers], Integer
     return blocks, targets
 
 
+def _meetings(lhs: Term, rhs: Term) -> int:
+    _, _, counts = _runs(*_shared_columns(lhs, rhs))
+    return int(counts.sum())
+
+
+def _shared_columns(lhs: Term, rhs: Term) -> tuple[Integers, Integers]:
+    shared = "".join(mode for mode in lhs.modes if mode in rhs.modes)
+    return lhs.columns(shared), rhs.columns(shared)
+
+
 def _join(left: Integers, right: Integers) -> tuple[Integers, Integers]:
     """The places of all pairs of equal rows."""
-    keys, others = np.split(row_keys(np.concatenate([left, right])), [len(left)])
-    order = np.argsort(others, kind="stable")
-    starts = np.searchsorted(others[order], keys, "left")
-    counts = np.searchsorted(others[order], keys, "right") - starts
+    order, starts, counts = _runs(left, right)
     shifts = np.repeat(starts - (counts.cumsum() - counts), counts)
     return np.repeat(np.arange(len(left)), counts), order[
         np.arange(len(shifts)) + shifts
     ]
+
+
+def _runs(left: Integers, right: Integers) -> tuple[Integers, Integers, Integers]:
+    """An order that sorts `right`, and the run in it that equals each row of `left`."""
+    keys, others = np.split(row_keys(np.concatenate([left, right])), [len(left)])
+    order = np.argsort(others, kind="stable")
+    starts = np.searchsorted(others[order], keys, "left")
+    return order, starts, np.searchsorted(others[order], keys, "right") - starts

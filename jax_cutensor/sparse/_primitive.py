@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 from jax.interpreters import xla as xla_interpreter
 
-from jax_cutensor import _compat
+from jax_cutensor import _compat, _meshes
 from jax_cutensor._dtypes import DType
 from jax_cutensor._pair import Subscripts
 from jax_cutensor.sparse._matching import Term
@@ -68,19 +68,11 @@ def _batch(
         for term, axis in zip(terms, [*axes, 0], strict=True)
     )
     flat = (
-        x if axis is None else replicated(jnp.moveaxis(x, axis, 0)).ravel()
+        x if axis is None else _meshes.replicated(jnp.moveaxis(x, axis, 0)).ravel()
         for x, axis in mapped
     )
     out = contract_pair(*flat, terms=stacked, **params)
     return out.reshape(count, terms[2].structure.size), 0
-
-
-def replicated(x: jax.Array) -> jax.Array:
-    """Blocks lie anywhere in the data, so each device needs all of it."""
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec.partitions):
-        return x
-    return jax.reshard(x, sharding.update(spec=jax.P()))  # type: ignore[no-any-return]
 
 
 sparse_contract_p.def_impl(

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import operator
+import zlib
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -36,9 +37,14 @@ class Structure:
     def __hash__(self) -> int:
         return hash(self._key)
 
-    def __repr__(self) -> str:
+    def __str__(self) -> str:
         grid = "x".join(str(len(axis)) for axis in self.sections) or "1"
         return f"{len(self)} of {grid} blocks"
+
+    def __repr__(self) -> str:
+        """JAX shows this when two structures differ, so then this must too."""
+        digest = zlib.crc32(repr(self.sections).encode() + self._key[2])
+        return f"{self} of {list(self.shape)} #{digest:08x}"
 
     @functools.cached_property
     def _key(self) -> tuple[Sections, int, bytes]:
@@ -63,17 +69,6 @@ class Structure:
     @property
     def size(self) -> int:
         return int(self.offsets[-1])
-
-    def dense_indices(self) -> tuple[Integers, ...]:
-        """For each axis, the place on it of every stored element."""
-        block = np.repeat(np.arange(len(self)), np.diff(self.offsets))
-        rest = np.arange(self.size) - self.offsets[block]
-        indices = []
-        for axis, extents in reversed(list(enumerate(self.sections))):
-            rest, within = np.divmod(rest, self.block_shapes[block, axis])
-            starts = np.cumsum([0, *extents])
-            indices.append(starts[self.coordinates[block, axis]] + within)
-        return tuple(reversed(indices))
 
     def stacked(self, count: int) -> "Structure":
         """That of so many such tensors in a row: a first axis, cut into ones."""

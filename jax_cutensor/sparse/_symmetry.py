@@ -81,6 +81,5 @@ def _integer(value: Any, name: str) -> int:
     try:
         return operator.index(value)
     except TypeError:
-        raise TypeError(
-            f"{name} must be an integer, but is {value!r}. Double half-integer spins."
-        ) from None
+        hint = " Double half-integer spins." * isinstance(value, float)
+        raise TypeError(f"{name} must be an integer, but is {value!r}.{hint}") from None

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_cutensor._dtypes import DType
-from jax_cutensor.sparse import _structure
+from jax_cutensor.sparse import _layout, _structure
 from jax_cutensor.sparse._structure import Coordinates, Sections, Structure
 
 
@@ -52,12 +52,12 @@ class BlockSparse:
         given = dict(zip(keys, blocks.values(), strict=True))
         arrays = [_block(key, given[key], cuts) for key in sorted(keys)]
         if not arrays:
-            return cls(jnp.zeros(0), structure)
+            return cls(jnp.full(0, 0.0), structure)  # Weak, so that it widens nothing.
         dtype = jnp.result_type(*arrays)
-        # Joining thousands of blocks on the device would compile for each shape.
-        is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
-        xp: Any = jnp if is_traced else np
-        data = xp.concatenate([xp.asarray(x, dtype).ravel() for x in arrays])
+        if any(isinstance(x, jax.Array) for x in arrays):
+            return cls(_layout.joined(arrays, dtype), structure)
+        # With nothing on a device yet, there is no need to compile.
+        data = np.concatenate([np.asarray(x, dtype).ravel() for x in arrays])
         return cls(jnp.asarray(data), structure)
 
     @classmethod
@@ -73,7 +73,7 @@ class BlockSparse:
         structure = _structure.of_blocks(cuts, keys)
         dense = jnp.asarray(array)
         _require_shape("The array", dense.shape, structure.shape)
-        return cls(dense[None][_indices(structure)], structure)
+        return cls(_layout.from_dense(dense, structure), structure)
 
     @property
     def sections(self) -> Sections:
@@ -90,18 +90,14 @@ class BlockSparse:
     @property
     def blocks(self) -> dict[Coordinates, jax.Array]:
         """The arrays by their coordinates, as `from_blocks` takes them."""
-        structure, data = self._structure, checked_data(self)
-        spans = itertools.pairwise(structure.offsets.tolist())
-        rows = structure.coordinates.tolist(), structure.block_shapes.tolist()
-        return {
-            tuple(key): data[start:stop].reshape(shape)
-            for (start, stop), key, shape in zip(spans, *rows, strict=True)
-        }
+        keys = map(tuple, self._structure.coordinates.tolist())
+        return dict(
+            zip(keys, _layout.split(checked_data(self), self._structure), strict=True)
+        )
 
     def todense(self) -> jax.Array:
-        data = checked_data(self)
-        zeros = jnp.zeros((1, *self.shape), data.dtype)
-        return zeros.at[_indices(self._structure)].set(data, unique_indices=True)[0]
+        dense: jax.Array = _layout.to_dense(checked_data(self), self._structure)
+        return dense
 
     def conj(self) -> "BlockSparse":
         return dataclasses.replace(self, data=jnp.conj(self.data))
@@ -123,11 +119,6 @@ def checked_data(tensor: BlockSparse) -> jax.Array:
             f"{data.shape}. A stack of them can only be used under jax.vmap."
         )
     return data
-
-
-def _indices(structure: Structure) -> tuple[Any, ...]:
-    """Into the dense array under an extra first axis, which a scalar needs."""
-    return np.zeros(structure.size, np.int64), *structure.dense_indices()
 
 
 def _block(key: Coordinates, block: Any, sections: Sections) -> Any:
