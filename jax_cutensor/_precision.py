@@ -45,12 +45,9 @@ def for_types(precision: Precision, lhs: DType, rhs: DType, out: DType) -> Preci
         return precision
     if width == _dtypes.FLOAT64 or precision == "F32_F32_F32":
         return "highest"
-    native = {
-        "float16": "F16_F16_F32",
-        "bfloat16": "BF16_BF16_F32",
-        "float32": "TF32_TF32_F32",
-    }
-    if precision == native[width.name]:
+    native = {"float16": "F16_F16_F32", "bfloat16": "BF16_BF16_F32"}
+    # TF32 holds any 16-bit number exactly.
+    if precision in ("TF32_TF32_F32", native.get(width.name)):
         return "high"
     if _dtypes.is_complex(lhs) or _dtypes.is_complex(rhs):
         # XLA's algorithms would discard the imaginary parts.
