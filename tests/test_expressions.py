@@ -17,6 +17,7 @@ EXPRESSIONS = [
     ("ba,aC", [(2, 3), (3, 4)]),
     (" i j , j k -> i k ", [(2, 3), (3, 4)]),
     ("αβ,βé->éα", [(2, 3), (3, 4)]),
+    ("\t...,\t...", [(2, 3), (2, 3)]),
     ("12,2_->1_", [(2, 3), (3, 4)]),
     ("i,i->", [(5,), (5,)]),
     ("i,j->ji", [(2,), (3,)]),
@@ -134,6 +135,13 @@ def test_conjugate_with_any_number_of_operands(subscripts, conjugate):
     arrays = operands([(3, 3)] * len(conjugate), "complex128")
     result = contract(subscripts, *arrays, conjugate=conjugate)
     assert_close(result, reference(subscripts, *arrays, conjugate=list(conjugate)))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_tf32_serves_16_bit_operands_on_any_route(dtype):
+    arrays = operands([(2, 3), (3, 4)], dtype)
+    result = contract("ij,jk", *arrays, precision="TF32_TF32_F32")
+    assert_close(result, reference("ij,jk", *arrays))
 
 
 def test_objects_that_convert_to_arrays():

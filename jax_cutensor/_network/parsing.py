@@ -81,7 +81,8 @@ def _parse_string(subscripts: str) -> Expression:
                 )
         return (*head, ..., *tail) if ellipsis else tuple(head)
 
-    inputs, arrow, output = "".join(subscripts.split()).partition("->")
+    # Other whitespace is a label: opt_einsum's symbols for large networks include some.
+    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     return Expression(
         tuple(map(parse_term, inputs.split(","))), parse_term(output) if arrow else None
     )
