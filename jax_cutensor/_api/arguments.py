@@ -16,6 +16,8 @@ from jax_cutensor._network import parsing, paths, slicing
 from jax_cutensor._network.schedule import Schedule, schedule
 from jax_cutensor._options import whole_bytes
 
+MOST_ELEMENTS = 2**58  # XLA counts an array's bytes in a signed 64-bit integer.
+
 
 @dataclasses.dataclass(frozen=True)
 class Request:
@@ -61,6 +63,27 @@ def read(
         out_sharding=_out_sharding(out_sharding),
     )
     return request, operands
+
+
+def require_addressable(planned: Schedule) -> None:
+    """Refuses what no memory could hold. `explain` may still say what it would cost."""
+    network = planned.network
+    if not network.is_static:
+        return
+
+    def require(name: str, modes: str, extents: dict[str, int], advice: str) -> None:
+        if (size := slicing.size(modes, extents, {})) > MOST_ELEMENTS:
+            raise ValueError(
+                f"{name} would have {len(modes)} axes and 2^{math.log2(size):.1f} "
+                f"elements, but the limit is 2^{math.log2(MOST_ELEMENTS):.0f}. {advice}"
+            )
+
+    advice = "Check the output's labels."
+    require("The result", network.output, dict(network.extents), advice)
+    advice = "Give a better path with optimize=, or set max_intermediate_bytes."
+    extents = planned.slice_extents
+    for step in planned.steps:
+        require("An intermediate", step.subscripts.out, extents, advice)
 
 
 def _widest_itemsize(operands: Sequence[Any], preferred_dtype: str | None) -> int:

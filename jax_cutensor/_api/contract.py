@@ -50,7 +50,8 @@ def contract(
       An array with the shape, dtype and weak type that `jax.numpy.einsum` gives.
 
     Raises:
-      ValueError, TypeError: if the subscripts, operands and keywords do not agree.
+      ValueError, TypeError: if the subscripts, operands and keywords do not agree, or
+        the network is beyond a limit on its tensors, its path search or its slices.
     """
     request, arrays = arguments.read(
         (subscripts, *operands),
@@ -68,6 +69,7 @@ def contract(
 # An eager call then runs one cached executable, and a traced call is traced once.
 @functools.partial(jax.jit, static_argnums=0, inline=_compat.INLINE)
 def _contract(request: arguments.Request, *operands: jax.Array) -> jax.Array:
+    arguments.require_addressable(request.schedule)
     sharding = request.out_sharding
     # Operands that were made outside the mesh join it, as do the loops' own arrays.
     mesh = _meshes.common_mesh(*map(_meshes.sharding_of, operands), sharding)

@@ -16,6 +16,9 @@ from jax_cutensor._network.parsing import Network
 Path: TypeAlias = tuple[tuple[int, ...], ...]
 Optimize: TypeAlias = str | bool | Sequence[Any] | Callable[..., Any] | None
 
+# Operands. Nine take it seconds, and each one more multiplies that by ten or so.
+MOST_FOR_OPTIMAL = 12
+
 _SYMBOLIC_EXTENT = 8  # What a path is optimised for when an extent is not yet known.
 
 
@@ -68,8 +71,26 @@ def find(
     if hasattr(optimizer, "search"):  # One of cotengra's. Not all take a memory limit.
         terms = [tuple(modes) for modes in inputs]
         return _as_path(optimizer(terms, tuple(output), extents)), {}
-    sets = [frozenset(modes) for modes in inputs]
-    return _as_path(optimizer(sets, frozenset(output), extents, None)), {}
+    return _as_path(_search_with_opt_einsum(optimizer, network)), {}
+
+
+def _search_with_opt_einsum(optimizer: Any, network: Network) -> Any:
+    count = len(network.inputs)
+    advice = "Use optimize='auto', 'auto-hq' or 'cuquantum'."
+    if optimizer is paths.optimal and count > MOST_FOR_OPTIMAL:
+        raise ValueError(
+            f"optimize='optimal', or True, tries every order. It takes up to "
+            f"{MOST_FOR_OPTIMAL} operands, but there are {count}. {advice}"
+        )
+    sets = [frozenset(modes) for modes in network.inputs]
+    try:
+        return optimizer(
+            sets, frozenset(network.output), nominal_extents(network), None
+        )
+    except RecursionError:
+        raise ValueError(
+            f"The path search recursed too deeply on {count} operands. {advice}"
+        ) from None
 
 
 def _named(name: str) -> Any:
