@@ -5,14 +5,17 @@ import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
+from jax_cutensor._selection import store
 from jax_cutensor._shim import CALL_TARGET, KERNEL_CALL_TARGET, Properties
 
+ROOT = Path(__file__).parent.parent
 FLOATS = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 H200 = Properties(9, 0, 132, 228 << 10, 3_201_000, 6016)
 CONJUGATIONS = list(itertools.product([False, True], repeat=2))
@@ -113,6 +116,12 @@ def collectives(compiled):
     """How many of each kind a compiled program has."""
     kinds = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute"
     return collections.Counter(re.findall(rf" ({kinds})(?:-start)?\(", compiled))
+
+
+def forget():
+    """Leaves only what a new process would have."""
+    store._remembered.clear()
+    jax.clear_caches()
 
 
 def run_python(code, *flags, cwd=None, **environment):

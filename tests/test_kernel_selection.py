@@ -8,11 +8,12 @@ import pytest
 
 from jax_cutensor import _shim, contract, explain, options
 from jax_cutensor._kernels import compiler
-from jax_cutensor._selection import kernel_search, measurement, rules, search, store
+from jax_cutensor._selection import kernel_search, measurement, rules, search
 from tests.helpers import (
     H200,
     abstract,
     assert_close,
+    forget,
     kernel_calls,
     operands,
     reference,
@@ -21,11 +22,6 @@ from tests.helpers import (
 SUBSCRIPTS = "asb,ts->atb"
 SHAPES = [(40, 3, 16), (3, 3)]
 TYPES = [abstract(shape, "float64") for shape in SHAPES]
-
-
-def forget():
-    store._remembered.clear()
-    jax.clear_caches()
 
 
 @pytest.fixture
