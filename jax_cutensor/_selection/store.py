@@ -65,7 +65,7 @@ def _read(path: Path, key: Key) -> Decision | None:
         return Decision(plan, entry["reason"], entry["timings_ms"])
     except FileNotFoundError:
         return None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except Exception as error:  # Whatever a foreign file holds, it is only a miss.
         _logger.info("Ignoring %s: %r", path, error)
         return None
 

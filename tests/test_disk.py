@@ -1,0 +1,123 @@
+"""The tuning cache and the kernel cache, on a disk where things go wrong."""
+
+import os
+import signal
+import sys
+from unittest import mock
+
+import pytest
+
+from jax_cutensor._kernels import compiler
+from jax_cutensor._kernels.variant import Variant
+from jax_cutensor._routes import xla
+from jax_cutensor._selection import store
+from jax_cutensor._selection.decision import Decision
+from tests.helpers import ROOT, output_of, run_python
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs the shim")
+
+
+def tuned(key, text):
+    """What a new process gets for `key`, if it would itself come up with `text`."""
+    with mock.patch.object(store, "_remembered", {}):
+        return store.save({"pair": key}, Decision(xla.Plan(), text)).reason
+
+
+def compiled(key, text):
+    variant = Variant(*[key] * len(Variant._fields))
+    with mock.patch.object(compiler, "_compile", return_value=text.encode()):
+        return compiler._image.__wrapped__(variant, "sm_90").decode()
+
+
+@pytest.fixture(params=[tuned, compiled], ids=["tuning", "kernels"])
+def cached(request):
+    return request.param
+
+
+def files(folder):
+    return {path for path in folder.rglob("*") if path.is_file()}
+
+
+def in_a_child(cached):
+    return f"""
+    import os, resource, signal
+    from tests.test_disk import {cached.__name__} as cached
+    assert cached(1, "whole") == "whole"
+    """
+
+
+def test_a_process_killed_while_writing(cached, tuning_cache):
+    # The operating system kills a process at the moment that a file passes this limit.
+    code = f"""{in_a_child(cached)}
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+    cached(2, "half" * 500)
+    """
+    assert run_python(code, "-B", cwd=ROOT).returncode == -signal.SIGXFSZ
+    (draft,) = tuning_cache.rglob("*.tmp")
+    assert (draft.stat().st_size, len(files(tuning_cache))) == (1000, 2)
+    assert cached(1, "new") == "whole"
+    assert [cached(2, "new"), cached(2, "newer")] == ["new", "new"]
+    assert draft.exists()  # For all that we know, its writer lives.
+
+    draft.with_name("the user's.notes.tmp").touch()
+    before = files(tuning_cache)
+    for path in before:
+        os.utime(path, (0, 0))
+    cached(3, "much later")
+    assert before - files(tuning_cache) == {draft}
+
+
+def test_a_disk_that_fills_up_while_writing(cached, tuning_cache):
+    code = f"""{in_a_child(cached)}
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+    print(len(cached(2, "half" * 500)))
+    """
+    assert output_of(code, cwd=ROOT) == "2000"
+    assert len(files(tuning_cache)) == 1
+
+
+def test_a_read_only_cache_is_read(cached, tuning_cache):
+    code = f"""{in_a_child(cached)}
+    os.chdir({str(tuning_cache)!r})
+    os.environ["JAX_CUTENSOR_CACHE_DIR"] = "."
+    for folder, _, names in os.walk("."):
+        for name in [*names, "."]:
+            os.chmod(os.path.join(folder, name), 0o555)
+    if os.geteuid() == 0:  # Permissions do not bind root.
+        os.seteuid(65534)
+    print(cached(1, "new"), cached(2, "new"), cached(2, "newer"))
+    """
+    assert output_of(code, cwd=ROOT) == "whole new newer"
+
+
+DAMAGE = {
+    "empty": lambda content, other: b"",
+    "cut short": lambda content, other: content[:-2],
+    "zeros": lambda content, other: bytes(len(content)),
+    "altered": lambda content, other: content.replace(b"first", b"worst"),
+    "another entry": lambda content, other: other,
+    "not text": lambda content, other: bytes(range(255, 0, -1)),
+    "other JSON": lambda content, other: b"null",
+    "deep JSON": lambda content, other: b"[" * 100_000,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_or_foreign_file_is_replaced(cached, tuning_cache, damage):
+    cached(1, "first")
+    (path,) = files(tuning_cache)
+    cached(2, "other")
+    (other,) = files(tuning_cache) - {path}
+    path.write_bytes(DAMAGE[damage](path.read_bytes(), other.read_bytes()))
+    assert [cached(1, "new"), cached(1, "newer")] == ["new", "new"]
+
+
+def test_a_folder_in_place_of_a_file(cached, tuning_cache):
+    cached(1, "first")
+    (path,) = files(tuning_cache)
+    path.unlink()
+    path.mkdir()
+    assert cached(1, "new") == "new"
+    assert not files(tuning_cache)
