@@ -1,0 +1,116 @@
+"""A small program for each custom call, to store, and what it must compute.
+
+`stored/programs/` holds exports of these, so none may change its meaning.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jax_cutensor import _shim, contract, options, sparse
+from tests.helpers import abstract, assert_close, operands, reference, widen
+
+SECTIONS, BLOCKS = [(1, 3), (1, 3)], [(0, 0), (0, 1), (1, 1)]
+
+
+def dense(state, gate, weights):
+    """Three compute types, both conjugations, and a real view."""
+    applied = contract("asb,ts->atb", state, gate, precision="highest")
+    overlap = contract(
+        "atb,aub->tu", applied, state, conjugate=(True, False), precision="highest"
+    )
+    wide = contract("tu,uv->vt", overlap, weights, conjugate=(False, True))
+    return wide, contract("ts,us->tu", gate, gate, precision="default")
+
+
+def check_dense(program, rows=5):
+    state, weights = operands([(rows, 3, 2), (3, 4)], ["complex64", "complex128"])
+    gate = np.arange(9, dtype=np.float32).reshape(3, 3)  # Exact in TF32.
+    wide = reference(
+        "asb,ts,aub,uv->vt", state, gate, state, weights, conjugate=(1, 0, 0, 1)
+    )
+    assert_close(program(state, gate, weights), (wide, gate @ gate.T), 1e-5)
+
+
+def check_symbolic(program):
+    for rows in (1, 7):
+        check_dense(program, rows)
+
+
+def dense_types(rows):
+    state = abstract((rows, 3, 2), "complex64")
+    return state, abstract((3, 3)), abstract((3, 4), "complex128")
+
+
+def block_sparse(*matrices):
+    tensors = (sparse.BlockSparse.from_dense(x, SECTIONS, BLOCKS) for x in matrices)
+    return sparse.contract("ij,jk->ki", *tensors).todense()
+
+
+def check_block_sparse(program):
+    a, b = operands([(4, 4)] * 2)
+    kept = np.ones((4, 4))
+    kept[1:, 0] = 0
+    assert_close(program(a, b), ((kept * a) @ (kept * b)).T)
+
+
+def kernel(state, gate):
+    return contract("asb,ts->atb", state, gate, precision="highest")
+
+
+def check_kernel(program):
+    state, gate = operands([(5, 3, 8), (2, 3)], "float32")
+    assert_close(program(state, gate), widen(gate) @ state)
+
+
+class Program(NamedTuple):
+    function: Callable
+    types: tuple
+    check: Callable
+    target: str = _shim.CALL_TARGET
+    route: str = "cutensor"
+
+
+PROGRAMS = {
+    "dense": Program(dense, dense_types(5), check_dense),
+    "symbolic": Program(
+        dense, dense_types(*jax.export.symbolic_shape("rows")), check_symbolic
+    ),
+    "block_sparse": Program(
+        block_sparse,
+        (abstract((4, 4), "float64"),) * 2,
+        check_block_sparse,
+        _shim.SPARSE_CALL_TARGET,
+    ),
+    "kernel": Program(
+        kernel,
+        (abstract((5, 3, 8)), abstract((2, 3))),
+        check_kernel,
+        _shim.KERNEL_CALL_TARGET,
+        "kernel",
+    ),
+}
+
+
+def export(name, platforms):
+    program = PROGRAMS[name]
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(program.target)]
+    exporter = jax.export.export(
+        jax.jit(program.function), platforms=platforms, disabled_checks=allowed
+    )
+    with options(route=program.route):
+        return exporter(*program.types).serialize()
+
+
+def read(path):
+    """Opens an export, which is named after its program."""
+    exported = jax.export.deserialize(bytearray(path.read_bytes()))
+    assert f"@{PROGRAMS[path.name].target}" in exported.mlir_module()
+    assert "dot_general" not in exported.mlir_module()
+    return exported
+
+
+def run(path):
+    PROGRAMS[path.name].check(read(path).call)

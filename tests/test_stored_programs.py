@@ -1,0 +1,81 @@
+"""Programs that outlast their process. test_gpu.py has fresh processes on a GPU."""
+
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from jax_cutensor import _shim
+from tests import programs
+from tests.helpers import ROOT, output_of
+
+STORED = Path(__file__).parent / "stored" / "programs"
+
+
+@pytest.mark.usefixtures("cutensor")
+@pytest.mark.parametrize("name", ["dense", "symbolic", "block_sparse"])
+def test_format_1_still_runs(name):
+    programs.run(STORED / "v1" / name)
+
+
+def test_a_kernel_in_format_1_still_opens():
+    assert ".entry contract(" in programs.read(STORED / "v1" / "kernel").mlir_module()
+
+
+@pytest.mark.gpu
+def test_a_kernel_in_format_1_still_runs():
+    if _shim.cuda_version() < 13:
+        pytest.skip("its PTX is of CUDA 13")
+    programs.run(STORED / "v1" / "kernel")
+
+
+def on_a_fresh_stand_in(code, **environment):
+    prelude = """
+    import jax, pathlib, pytest, jax_cutensor
+    from tests import programs, stand_in
+    activation = stand_in.activate(pytest.MonkeyPatch())
+    imitation = activation.__enter__()
+    """
+    return output_of(
+        textwrap.dedent(prelude) + textwrap.dedent(code),
+        cwd=ROOT,
+        JAX_PLATFORMS="cpu",
+        JAX_ENABLE_X64="1",
+        **environment,
+    ).split()
+
+
+@pytest.mark.usefixtures("imitation")
+def test_exports_run_in_a_fresh_process(tmp_path):
+    for name in programs.PROGRAMS:
+        (tmp_path / name).write_bytes(programs.export(name, ["cpu"]))
+    code = f"""
+    for name in programs.PROGRAMS:
+        programs.run(pathlib.Path({str(tmp_path)!r}, name))
+    print(imitation.ContractionsRun() > 0, imitation.KernelsRun() > 0)
+    """
+    assert on_a_fresh_stand_in(code) == ["True", "True"]
+
+
+@pytest.mark.usefixtures("imitation")
+def test_persistently_cached_executables_run_in_a_fresh_process(tmp_path):
+    # The stand-in's kernels are paths that differ by process, so they never hit.
+    code = """
+    events = []
+    jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+    for name in ("dense", "block_sparse"):
+        program = programs.PROGRAMS[name]
+        with jax_cutensor.options(route=program.route):
+            lowered = jax.jit(program.function).lower(*program.types)
+        events.clear()
+        compiled = lowered.compile()
+        assert program.target in compiled.as_text()
+        print(any("cache_hits" in event for event in events))
+        program.check(compiled)
+    """
+    environment = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "compiled"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    assert on_a_fresh_stand_in(code, **environment) == ["False", "False"]
+    assert on_a_fresh_stand_in(code, **environment) == ["True", "True"]
