@@ -1,5 +1,6 @@
 """Finding the shim and cuTENSOR, and saying so when they are not there."""
 
+import ast
 import functools
 import os
 import shutil
@@ -95,6 +96,30 @@ def test_no_shim_is_needed_where_there_is_no_cuda(tmp_path):
 def test_a_shim_newer_than_xla_is_refused():
     with pytest.raises(ImportError, match=r"built for version \(0, 999\)"):
         _shim.register(types.SimpleNamespace(FFI_API_VERSION=(0, 999)), "cpu")
+
+
+@linux_only
+def test_the_stub_describes_the_shim():
+    # stubtest cannot read nanobind's signatures.
+    def arity(function):
+        return len(function.args.posonlyargs), [x.arg for x in function.args.args]
+
+    stub = ast.parse(Path(_shim.__file__).with_name("_native.pyi").read_bytes())
+    declared = {
+        node.target.id if isinstance(node, ast.AnnAssign) else node.name: node
+        for node in stub.body
+        if not isinstance(node, ast.Import | ast.ImportFrom)
+    }
+    assert {name for name in declared if not name.startswith("_")} == {
+        name for name in dir(_shim.native) if not name.startswith("_")
+    }
+    for name, node in declared.items():
+        if isinstance(node, ast.FunctionDef):
+            ((signature, *_),) = getattr(_shim.native, name).__nb_signature__
+            (built,) = ast.parse(f"{signature}: ...").body
+            assert arity(node) == arity(built), name
+            if isinstance(node.returns, ast.Name | ast.Constant):
+                assert ast.unparse(node.returns) == ast.unparse(built.returns), name
 
 
 def test_the_self_check(capsys):
