@@ -1,6 +1,11 @@
-"""Inputs that broke similar libraries. Mixed and 16-bit types are in test_dtypes.py."""
+"""Inputs that broke similar libraries.
+
+Those that need a GPU's memory are in test_gpu.py, leaks and workspaces in
+test_handler.py, `shard_map` in test_sharding.py, and loading in test_installation.py.
+"""
 
 import concurrent.futures
+import functools
 import threading
 
 import jax
@@ -9,14 +14,39 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax_cutensor import contract, options
-from tests.helpers import CONJUGATIONS, assert_close, operands, random, reference, widen
+from jax_cutensor import contract, explain, options
+from tests.helpers import (
+    CONJUGATIONS,
+    assert_close,
+    collectives,
+    operands,
+    random,
+    reference,
+    widen,
+)
 
 pytestmark = pytest.mark.usefixtures("route")
 
 
 def relative_error(actual, expected):
     return np.linalg.norm(widen(actual) - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("real", "expected"), [("float32", "complex64"), ("float64", "complex128")]
+)
+def test_real_with_complex(real, expected, order):
+    arrays = operands([(10, 10), (10, 5)], [real, "complex64"][::order])
+    result = contract("ij,jk->ik", *arrays)
+    assert result.dtype == expected
+    assert_close(result, reference("ij,jk->ik", *arrays))
+
+
+def test_a_float16_sum_does_not_stall():
+    ones = np.ones(4096, np.float16)
+    result = contract("i,i->", ones, ones)
+    np.testing.assert_array_equal(result, np.float16(4096), strict=True)
 
 
 def test_a_cached_plan_never_serves_another_problem():
@@ -121,6 +151,32 @@ def test_complex_gradients(x, expected):
 def test_integers_do_not_pass_through_floats():
     result = contract("i,i->", np.int32([16777217]), np.int32([1]))
     assert (result.dtype, int(result)) == ("int32", 16777217)
+
+
+@pytest.mark.parametrize("limit", [None, 32])
+@pytest.mark.parametrize(
+    "optimize", ["auto", [(0, 1, 2), (0, 1, 2, 3)], [tuple(range(6))]], ids=str
+)
+def test_intermediates_that_blow_up(optimize, limit):
+    arguments = "ij,ik,il,jk,jl,kl->ij", *[np.ones((4, 4))] * 6
+    keywords = {"optimize": optimize, "max_intermediate_bytes": limit}
+    np.testing.assert_array_equal(contract(*arguments, **keywords), np.full((4, 4), 16))
+    largest = explain(*arguments, **keywords).largest_intermediate_bytes
+    assert (largest <= 32) == (limit is not None)
+
+
+@pytest.mark.usefixtures("imitation")
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_sharded_batch_is_not_gathered(kind):
+    types = (getattr(jax.sharding.AxisType, kind),)
+    mesh = jax.make_mesh((4,), ("x",), types, devices=jax.devices("cpu"))
+    a, b = operands([(8, 2, 5), (8, 5, 3)])
+    with jax.set_mesh(mesh):
+        shards = jax.device_put((a, b), jax.P("x"))
+        product = jax.jit(functools.partial(contract, "bij,bjk->bik"))
+        compiled = product.lower(*shards).compile()
+    assert not collectives(compiled.as_text())
+    assert_close(compiled(*shards), a @ b)
 
 
 def test_a_chain_of_products_replays_on_new_inputs():
