@@ -4,26 +4,14 @@ project(jax_cutensor LANGUAGES CXX)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-# The headers come from wheels, or else from a CUDA toolkit. Nothing of NVIDIA's is
-# linked: the shim opens cuTENSOR and the driver at first use.
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*filter(None, sys.path), sep=';')"
-  OUTPUT_VARIABLE python_path OUTPUT_STRIP_TRAILING_WHITESPACE
-  COMMAND_ERROR_IS_FATAL ANY)
-foreach(header xla/ffi/api/ffi.h cutensor.h cuda_runtime.h crt/host_config.h)
-  unset(folder)
-  # CMake's own paths would find the target environment's jaxlib before the build's.
-  find_path(folder "${header}" NO_CACHE REQUIRED NO_CMAKE_PATH NO_CMAKE_ENVIRONMENT_PATH
-    HINTS ${python_path}
-    PATHS ENV CUDA_HOME /usr/local/cuda
-    PATH_SUFFIXES jaxlib/include cutensor/include nvidia/cu13/include include)
-  list(APPEND header_folders "${folder}")
-endforeach()
+# Nothing of NVIDIA's is linked: the shim opens cuTENSOR and the driver at first use.
+include(cuda/headers.cmake)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/call.cc
   cuda/contraction.cc
   cuda/device.cc
+  cuda/geometry.cc
   cuda/handler.cc
   cuda/launch.cc
   cuda/libraries.cc

@@ -5,11 +5,14 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "contraction.h"
+#include "geometry.h"
 #include "launch.h"
 #include "plan.h"
+#include "require.h"
 #include "sparse_plan.h"
 
 namespace jax_cutensor {
@@ -47,6 +50,14 @@ template <typename T>
 std::vector<T> Values(const Call& call, const std::string& name) {
   auto values = Attribute<ffi::Span<const T>>(call, name);
   return {values.begin(), values.end()};
+}
+
+template <typename T>
+T Count(const Call& call, const std::string& name) {
+  auto value = Attribute<int64_t>(call, name);
+  Require(value >= 0 && std::in_range<T>(value),
+          "attribute " + name + " is out of range");
+  return static_cast<T>(value);
 }
 
 void RequireKnownFormat(const Call& call) {
@@ -92,8 +103,8 @@ std::shared_ptr<const Work> PlanFor(const ActiveDevice& device, const Call& call
                           Describe(call, "out", call.out),
                           std::string(Attribute<std::string_view>(call, "compute"))};
   Preference hint{AlgorithmNamed(Attribute<std::string_view>(call, "algorithm")),
-                  static_cast<int32_t>(Attribute<int64_t>(call, "kernel_rank")),
-                  static_cast<uint64_t>(Attribute<int64_t>(call, "workspace_limit"))};
+                  Count<int32_t>(call, "kernel_rank"),
+                  Count<uint64_t>(call, "workspace_limit")};
 
   // The hint may come from another GPU or another version of cuTENSOR.
   uint64_t available = call.workspace.size_bytes();
@@ -131,9 +142,16 @@ std::shared_ptr<const Work> LaunchFor(const ActiveDevice& device, const Call& ca
   Launch::Grid grid{
       Attribute<uint32_t>(call, "blocks"), Attribute<uint32_t>(call, "adding_blocks"),
       Attribute<uint32_t>(call, "threads"), Attribute<uint32_t>(call, "shared_bytes")};
+  auto geometry = Attribute<std::string_view>(call, "geometry");
+  bool swap_operands = Attribute<bool>(call, "swap_operands");
+  auto [a, b, out, workspace] = sizes;
+  if (swap_operands) std::swap(a, b);
+  ValidateGeometry(geometry, grid, {a, b, out, workspace, call.out.element_count()});
+  for (ffi::AnyBuffer buffer : {call.lhs, call.rhs, call.out}) {
+    DtypeName(buffer.element_type());  // Throws unless it is floating-point.
+  }
   return std::make_shared<Launch>(device, Attribute<std::string_view>(call, "image"),
-                                  Attribute<std::string_view>(call, "geometry"), grid,
-                                  Attribute<bool>(call, "swap_operands"));
+                                  geometry, grid, swap_operands);
 }
 
 }  // namespace jax_cutensor

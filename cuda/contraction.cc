@@ -1,8 +1,11 @@
 #include "contraction.h"
 
+#include <limits>
 #include <map>
 #include <stdexcept>
 #include <utility>
+
+#include "require.h"
 
 namespace jax_cutensor {
 
@@ -40,6 +43,7 @@ Tensor::Tensor(std::string_view dtype, std::vector<int64_t> shape,
 void Contraction::Validate() const {
   std::map<int32_t, int64_t> extents;
   for (const Tensor* tensor : {&lhs, &rhs, &out}) {
+    RequireDistinct(tensor->modes);
     for (size_t axis = 0; axis < tensor->modes.size(); ++axis) {
       int64_t extent = tensor->extents[axis];
       auto [known, is_new] = extents.emplace(tensor->modes[axis], extent);
@@ -48,6 +52,11 @@ void Contraction::Validate() const {
         throw std::invalid_argument(mode + " has extents " +
                                     std::to_string(known->second) + " and " +
                                     std::to_string(extent));
+      }
+      // An exported program's symbolic extents are first known here.
+      if (extent < 1 || extent > std::numeric_limits<int32_t>::max()) {
+        throw std::invalid_argument(mode + " has extent " + std::to_string(extent) +
+                                    ", but cuTENSOR takes 1 to 2^31 - 1");
       }
       if (is_new && tensor == &out) {
         throw std::invalid_argument(mode + " is in the result but in no operand");

@@ -37,6 +37,14 @@ class CallState {
   std::map<int, std::shared_ptr<const Work>> work_;
 };
 
+ffi::ErrorCode CodeOf(const std::exception& error) {
+  if (dynamic_cast<const std::invalid_argument*>(&error)) {
+    return ffi::ErrorCode::kInvalidArgument;
+  }
+  return dynamic_cast<const OutOfMemory*>(&error) ? ffi::ErrorCode::kResourceExhausted
+                                                  : ffi::ErrorCode::kInternal;
+}
+
 // Initialize plans, or loads, before XLA captures a graph. Execute does that if it has
 // to, because not every runtime initialises.
 template <Reader* read, ffi::ExecutionStage stage>
@@ -57,9 +65,8 @@ ffi::Error RunStage(cudaStream_t stream, int32_t ordinal, CallState* state,
     return ffi::Error::Success();
   } catch (const std::exception& error) {
     auto name = attributes.get<std::string_view>("name");
-    bool is_invalid = dynamic_cast<const std::invalid_argument*>(&error);
     return ffi::Error(
-        is_invalid ? ffi::ErrorCode::kInvalidArgument : ffi::ErrorCode::kInternal,
+        CodeOf(error),
         "jax_cutensor: " + std::string(name.has_value() ? *name : "a contraction") +
             ": " + error.what());
   }

@@ -1,6 +1,6 @@
 #include "launch.h"
 
-#include <stdexcept>
+#include <optional>
 #include <utility>
 
 #include "cache.h"
@@ -16,10 +16,9 @@ class Module {
   }
 
   ~Module() {
-    WarnOnFailure([&] {
-      ActiveDevice device(ordinal_);
-      GetDriver().UnloadModule(module_);
-    });
+    std::optional<ActiveDevice> device;
+    WarnOnFailure([&] { device.emplace(ordinal_); });
+    WarnOnFailure([&] { GetDriver().UnloadModule(module_); });
   }
 
   Module(const Module&) = delete;

@@ -6,6 +6,9 @@ namespace jax_cutensor {
 namespace {
 
 constexpr size_t kOldestVersion = 20900;
+constexpr char kMemoryAdvice[] =
+    ". cuTENSOR and the driver need GPU memory outside JAX's pool. If none is left, "
+    "lower XLA_PYTHON_CLIENT_MEM_FRACTION";
 
 // Runs before other symbols are looked up, as an old library may lack them.
 size_t SupportedVersion(const SharedLibrary& library) {
@@ -39,6 +42,12 @@ void Check(cutensorStatus_t status, const char* function) {
       status == CUTENSOR_STATUS_INSUFFICIENT_WORKSPACE) {
     throw Refused(message);
   }
+  if (status == CUTENSOR_STATUS_ALLOC_FAILED)
+    throw OutOfMemory(message + kMemoryAdvice);
+  // These hide their cause, which may be the same.
+  if (status == CUTENSOR_STATUS_CUDA_ERROR || status == CUTENSOR_STATUS_CUBLAS_ERROR) {
+    message += kMemoryAdvice;
+  }
   throw std::runtime_error(message);
 }
 
@@ -46,8 +55,10 @@ void Check(CUresult status, const char* function) {
   if (status == CUDA_SUCCESS) return;
   const char* name = nullptr;
   GetDriver().GetErrorName.unchecked(status, &name);
-  throw std::runtime_error(std::string(function) + " returned " +
-                           (name ? name : std::to_string(status)));
+  std::string message =
+      std::string(function) + " returned " + (name ? name : std::to_string(status));
+  if (status == CUDA_ERROR_OUT_OF_MEMORY) throw OutOfMemory(message + kMemoryAdvice);
+  throw std::runtime_error(message);
 }
 
 SharedLibrary::SharedLibrary(const std::string& path)

@@ -18,6 +18,11 @@ class Refused : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// cuTENSOR or the driver could not allocate memory. Later, it may be able to.
+class OutOfMemory : public std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // These throw, naming the function and the status, unless the status is success.
 void Check(cutensorStatus_t status, const char* function);
 void Check(CUresult status, const char* function);

@@ -142,6 +142,7 @@ nb::dict StateType() {
 
 NB_MODULE(_native, m) {
   nb::exception<Refused>(m, "Refused", PyExc_RuntimeError);
+  nb::exception<OutOfMemory>(m, "OutOfMemory", PyExc_RuntimeError);
   m.attr("FFI_API_VERSION") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   m.attr("CACHE_CAPACITY") = kCacheCapacity;
   m.def("cutensor_stages", [] { return Capsules(CutensorStages()); });

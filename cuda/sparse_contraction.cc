@@ -3,15 +3,12 @@
 #include <algorithm>
 #include <map>
 #include <span>
-#include <stdexcept>
 #include <string>
+
+#include "require.h"
 
 namespace jax_cutensor {
 namespace {
-
-void Require(bool condition, const std::string& complaint) {
-  if (!condition) throw std::invalid_argument(complaint);
-}
 
 // The extents of each axis.
 std::vector<std::span<const int64_t>> Sections(const SparseTensor& tensor) {
@@ -60,6 +57,7 @@ std::vector<int64_t> SparseTensor::Offsets() const {
 void SparseContraction::Validate() const {
   std::map<int32_t, std::span<const int64_t>> known;
   for (const SparseTensor* tensor : {&lhs, &rhs, &out}) {
+    RequireDistinct(tensor->modes);
     auto sections = Sections(*tensor);
     for (size_t axis = 0; axis < sections.size(); ++axis) {
       auto [found, is_new] = known.emplace(tensor->modes[axis], sections[axis]);

@@ -20,6 +20,9 @@ CACHE_CAPACITY: int
 class Refused(RuntimeError):
     """cuTENSOR has no kernel for what it was asked."""
 
+class OutOfMemory(RuntimeError):
+    """cuTENSOR or the driver could not allocate memory."""
+
 def cutensor_stages() -> dict[str, Any]:
     """A custom call's handlers, for `jax.ffi.register_ffi_target`."""
 

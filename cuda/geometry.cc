@@ -1,0 +1,81 @@
+#include "geometry.h"
+
+#include <cstring>
+#include <iterator>
+#include <span>
+
+#include "require.h"
+
+namespace jax_cutensor {
+namespace {
+
+// What kernels/geometry.cuh declares. Exported programs hold it, so it cannot change.
+struct Geometry {
+  struct Range {
+    uint32_t size, begin, end;
+  };
+  struct Axis {
+    uint64_t strides[3], last;
+    uint32_t unread[4];
+  };
+  struct Digit {
+    uint32_t extent, unread[3];
+    uint64_t stride;
+  };
+
+  uint64_t out_size;
+  uint32_t groups, units, chunks, tiles_per_unit, axis_count, unread_offsets[7];
+  Range copies[3];
+  uint32_t unread_sides[21];
+  Axis axes[31];
+  Digit digits[80];
+};
+
+static_assert(sizeof(Geometry) == 3584);
+
+enum Role { kA, kB, kOut };
+
+// Whether the last copy of a tensor's last tile starts within so many bytes.
+bool Fits(const Geometry& geometry, Role role, uint64_t bytes) {
+  auto [size, begin, end] = geometry.copies[role];
+  Require(geometry.axis_count <= std::size(geometry.axes) && begin <= end &&
+              end <= std::size(geometry.digits),
+          "the geometry is damaged");
+  auto advance = [&](uint64_t steps, uint64_t stride) {
+    uint64_t distance;
+    bool overruns =
+        __builtin_mul_overflow(steps, stride, &distance) || distance > bytes;
+    bytes = overruns ? 0 : bytes - distance;
+  };
+  for (const auto& axis : std::span(geometry.axes, geometry.axis_count)) {
+    advance(axis.last, axis.strides[role]);
+  }
+  for (const auto& digit : std::span(geometry.digits + begin, end - begin)) {
+    advance(digit.extent - 1, digit.stride);
+  }
+  return bytes > 0;
+}
+
+}  // namespace
+
+void ValidateGeometry(std::string_view bytes, const Launch::Grid& grid,
+                      const BufferSizes& sizes) {
+  Geometry geometry;
+  Require(bytes.size() == sizeof(geometry), "the geometry has the wrong length");
+  std::memcpy(&geometry, bytes.data(), sizeof(geometry));
+  Require(grid.blocks > 0 && grid.blocks == uint64_t{geometry.groups} * geometry.chunks,
+          "the geometry is for another number of blocks");
+  Require(Fits(geometry, kA, sizes.a) && Fits(geometry, kB, sizes.b),
+          "the geometry reaches beyond an operand");
+  Require(geometry.out_size == sizes.out_elements,
+          "the geometry is for a result of another size");
+
+  // In a split sum, each chunk has its own result in the workspace, at least as wide.
+  bool is_split = grid.adding_blocks > 0;
+  uint64_t room = is_split ? sizes.workspace / geometry.chunks : sizes.out;
+  Require(is_split == (sizes.workspace > 0) && room >= sizes.out,
+          "the workspace does not match the partial sums");
+  Require(Fits(geometry, kOut, room), "the geometry reaches beyond the result");
+}
+
+}  // namespace jax_cutensor
