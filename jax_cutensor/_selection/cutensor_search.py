@@ -12,6 +12,7 @@ import jax
 from jax_cutensor._pair import Pair
 from jax_cutensor._routes import cutensor
 from jax_cutensor._selection import costs, measurement
+from jax_cutensor._selection.setbacks import Setbacks
 
 _BUDGET_SECONDS = 1.0  # For timing one pair's plans. The first is always timed.
 _NEAR_THE_FLOOR = 1.15
@@ -43,7 +44,7 @@ def _alternatives(
 
 
 def _make_plans(
-    plans: Sequence[cutensor.Plan], pair: Pair, gpu: jax.Device
+    plans: Sequence[cutensor.Plan], pair: Pair, gpu: jax.Device, setbacks: Setbacks
 ) -> list[cutensor.Plan]:
     """Those that cuTENSOR accepts. One can take 50 ms, so all are planned at once."""
     with concurrent.futures.ThreadPoolExecutor(
@@ -52,20 +53,25 @@ def _make_plans(
         futures = [pool.submit(cutensor.sized, plan, pair, gpu) for plan in plans]
     made = []
     for plan, future in zip(plans, futures, strict=True):
-        with measurement.skipped_on_failure(plan):
+        with setbacks.skipping(plan):
             made.append(future.result())
     return made
 
 
 def time_plans(
-    pair: Pair, gpu: jax.Device, limit: int | None
+    pair: Pair, gpu: jax.Device, limit: int | None, setbacks: Setbacks
 ) -> dict[cutensor.Plan, float]:
     default = cutensor.default_plan(pair, gpu, limit)
     room = measurement.free_bytes(gpu) - sum(t.bytes for t in default.buffers(pair))
     if default.workspace_bytes > room:
         raise MemoryError("the GPU has no room for it")
-    others = _make_plans(list(_alternatives(default, pair, limit)), pair, gpu)
-    plans = [default, *(plan for plan in others if plan.workspace_bytes <= room)]
+    others = _make_plans(list(_alternatives(default, pair, limit)), pair, gpu, setbacks)
+    plans = [default]
+    for plan in others:
+        if plan.workspace_bytes <= room:
+            plans.append(plan)
+        else:
+            setbacks.note(plan, MemoryError("the GPU has no room for its workspace"))
 
     bench = measurement.Bench(
         gpu, default.buffers(pair), max(plan.workspace_bytes for plan in plans)
@@ -82,7 +88,7 @@ def time_plans(
             or time.perf_counter() > deadline
         ):
             break
-        with measurement.skipped_on_failure(plan):
+        with setbacks.skipping(plan):
             times[plan] = bench.milliseconds(plan, pair, min(times.values()))
     # XLA does this around the call, where the device events do not see it.
     casting_ms = costs.memory_ms(default.cast_bytes(pair), measurement.speed(gpu))

@@ -10,6 +10,7 @@ from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
 from jax_cutensor._routes import RefusedError, kernel
 from jax_cutensor._selection import costs, measurement
+from jax_cutensor._selection.setbacks import Setbacks
 
 _SHORTLIST = 7
 _NO_CHANCE = 1.3  # Times the best estimate.
@@ -47,23 +48,24 @@ def prepare(pair: Pair, gpu: jax.Device, options: Options) -> None:
 
 
 def time_plans(
-    pair: Pair, gpu: jax.Device, options: Options
+    pair: Pair, gpu: jax.Device, options: Options, setbacks: Setbacks
 ) -> dict[kernel.Plan, float]:
     plans = shortlist(pair, gpu, options)
     workspace = max(plan.workspace(pair) for plan in plans)
     bench = measurement.Bench(gpu, pair.tensors, workspace)
     times: dict[kernel.Plan, float] = {}
-    failures: list[Exception] = []
 
     def time(plan: kernel.Plan) -> None:
-        with measurement.skipped_on_failure(plan, failures):
+        with setbacks.skipping(plan):
             to_beat = min(times.values(), default=math.inf)
             times[plan] = bench.milliseconds(plan, pair, to_beat)
 
     for plan in plans:
         time(plan)
     if not times:
-        raise RefusedError(f"every kernel failed, the first with: {failures[0]}")
+        raise RefusedError(
+            f"every kernel failed, the last with: {setbacks.messages[-1]}"
+        )
     # The number of blocks needs no compile, and the model is least sure of it.
     for plan in min(times, key=times.__getitem__).with_other_grids(pair, gpu):
         time(plan)

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import functools
-import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ import numpy as np
 from jax_cutensor import _dtypes, _shim
 from jax_cutensor._dtypes import DType
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._routes import Plan, RefusedError, cutensor, kernel
+from jax_cutensor._routes import Plan, cutensor, kernel
 from jax_cutensor._selection import costs
 
 _BATCH_MS = 2.0  # Long enough that the first launch's latency hardly counts.
@@ -24,8 +23,6 @@ _MOST_RUNS = 16
 _ROUNDS = 3
 
 _UNTUNED: Any = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-
-_logger = logging.getLogger("jax_cutensor")
 
 
 @contextlib.contextmanager
@@ -39,19 +36,6 @@ def own_configuration(gpu: jax.Device) -> Iterator[None]:
         jax.debug_infs(False),
     ):
         yield
-
-
-@contextlib.contextmanager
-def skipped_on_failure(
-    plan: Plan, failures: list[Exception] | None = None
-) -> Iterator[None]:
-    """The user did not ask for this plan, so its failure must not be theirs."""
-    try:
-        yield
-    except (RefusedError, RuntimeError) as error:
-        _logger.debug("Skipping %s: %s", plan, error)
-        if failures is not None:
-            failures.append(error)
 
 
 def speed(gpu: jax.Device) -> float:
@@ -89,13 +73,8 @@ def _allocate(
 ) -> list[jax.Array]:
     """Arrays for `tensors`, of which the first `filled` hold random numbers."""
     allocate = _allocator(gpu, tuple((t.shape, t.dtype) for t in tensors))
-    try:
-        # This queues behind the device's earlier work, so the device is then idle.
-        arrays: list[jax.Array] = jax.block_until_ready(allocate())
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise MemoryError("the GPU's memory ran out") from None
+    # This queues behind the device's earlier work, so the device is then idle.
+    arrays: list[jax.Array] = jax.block_until_ready(allocate())
     for array in arrays[:filled]:
         address, pattern = (
             array.unsafe_buffer_pointer(),

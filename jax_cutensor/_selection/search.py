@@ -1,5 +1,6 @@
 """Finds a pair's best plan by measurement: among each route's, then against XLA."""
 
+import contextlib
 import dataclasses
 import logging
 
@@ -11,6 +12,7 @@ from jax_cutensor._pair import Pair
 from jax_cutensor._routes import Plan, RefusedError, xla
 from jax_cutensor._selection import costs, cutensor_search, kernel_search, measurement
 from jax_cutensor._selection.decision import Contest, Decision
+from jax_cutensor._selection.setbacks import Setbacks
 
 _NOISE = 1.015
 _BEYOND_CUTENSOR = 1.35  # Times the floor. Its best plans seldom come nearer.
@@ -22,41 +24,36 @@ _logger = logging.getLogger("jax_cutensor")
 
 
 def measure(
-    pair: Pair, gpu: jax.Device, options: Options, contest: Contest
+    pair: Pair, gpu: jax.Device, options: Options, contest: Contest, setbacks: Setbacks
 ) -> Decision:
     with measurement.own_configuration(gpu):
-        times = _time_plans(pair, gpu, options, contest)
+        times = _time_plans(pair, gpu, options, contest, setbacks)
         best = _best(times, pair, _WORKSPACE_PRICE[options.route])
         if contest.without_xla:
             decision = Decision(best, contest.without_xla)
         else:
-            decision = _against_xla(pair, gpu, best, times[best])
+            decision = _against_xla(pair, gpu, best, times[best], setbacks)
     timings = {str(plan): ms for plan, ms in times.items()} | decision.timings_ms
     return dataclasses.replace(decision, timings_ms=timings)
 
 
 def _time_plans(
-    pair: Pair, gpu: jax.Device, options: Options, contest: Contest
+    pair: Pair, gpu: jax.Device, options: Options, contest: Contest, setbacks: Setbacks
 ) -> dict[Plan, float]:
     """It raises only if no route could be timed."""
     times: dict[Plan, float] = {}
     if contest.kernel:
         try:
-            times.update(kernel_search.time_plans(pair, gpu, options).items())
+            times.update(kernel_search.time_plans(pair, gpu, options, setbacks).items())
         except RefusedError as refusal:
             if not contest.cutensor:
                 raise
             _logger.info("Skipping the kernels: %s", refusal)
     good_enough = _BEYOND_CUTENSOR * costs.floor_ms(pair, measurement.speed(gpu))
     if contest.cutensor and all(ms > good_enough for ms in times.values()):
-        try:
-            times.update(
-                cutensor_search.time_plans(pair, gpu, options.workspace_limit).items()
-            )
-        except (RefusedError, MemoryError, RuntimeError) as error:
-            if not times:
-                raise
-            _logger.debug("Skipping cuTENSOR: %s", error)
+        with setbacks.skipping("cuTENSOR") if times else contextlib.nullcontext():
+            limit = options.workspace_limit
+            times.update(cutensor_search.time_plans(pair, gpu, limit, setbacks).items())
     return times
 
 
@@ -69,20 +66,26 @@ def _best(times: dict[Plan, float], pair: Pair, price: float) -> Plan:
     return min(lean, key=times.__getitem__)
 
 
-def _against_xla(pair: Pair, gpu: jax.Device, plan: Plan, native_ms: float) -> Decision:
+def _against_xla(
+    pair: Pair, gpu: jax.Device, plan: Plan, native_ms: float, setbacks: Setbacks
+) -> Decision:
     if native_ms < costs.xla_floor_ms(pair, measurement.speed(gpu)):
         return Decision(plan, "it measured faster than XLA's copies would allow")
     if 2 * pair.bytes > measurement.free_bytes(gpu):
-        return Decision(plan, "the GPU has no room for XLA's copies")
+        reason = "the GPU has no room for XLA's copies"
+        setbacks.note("XLA", MemoryError(reason))
+        return Decision(plan, reason)
 
     tune_xla = _xla_gains_by_tuning(pair)
-    try:
-        ours, theirs = measurement.race(
+    raced = None
+    with setbacks.skipping("XLA"):
+        raced = measurement.race(
             pair, gpu, [plan, xla.Plan()], tune_xla=tune_xla, expected_ms=native_ms
         )
-    except (MemoryError, RuntimeError) as error:
-        cause = str(error).partition("\n")[0]
+    if raced is None:
+        cause = setbacks.messages[-1].partition("\n")[0]
         return Decision(plan, f"XLA's candidate failed: {cause}")
+    ours, theirs = raced
     timings = {plan.route: ours, "xla" if tune_xla else "xla (untuned)": theirs}
     copies = xla.copied_bytes(pair)
     if not costs.is_lean(plan.workspace(pair), copies, pair):

@@ -8,6 +8,7 @@ import itertools
 import logging
 import threading
 import time
+import traceback
 from collections.abc import Callable
 
 import jax
@@ -18,6 +19,7 @@ from jax_cutensor._pair import Pair
 from jax_cutensor._routes import RefusedError, kernel, xla
 from jax_cutensor._selection import kernel_search, lookahead, rules, search, store
 from jax_cutensor._selection.decision import Contest, Decision
+from jax_cutensor._selection.setbacks import Setbacks, is_shortage
 
 _QUIET_SECONDS = 5.0
 _LOOKAHEAD = 12  # Pairs. It bounds the waste, if they are never lowered.
@@ -25,6 +27,8 @@ _LOOKAHEAD = 12  # Pairs. It bounds the waste, if they are never lowered.
 _logger = logging.getLogger("jax_cutensor")
 _one_at_a_time = threading.Lock()  # Two measurements at once would spoil each other.
 _seconds_spent = 0.0
+# Decisions that were made while memory was short. The next process may have more.
+_provisional: dict[object, Decision] = {}
 
 
 def decide(
@@ -36,7 +40,7 @@ def decide(
 ) -> Decision:
     """The cached decision, or else a measured one, or else the rules'."""
     key = _key(pair, gpu, options, contest)
-    decision = store.load(key)
+    decision = _load(key)
     try:
         # A kernel that was chosen is usually on disk, and then NVRTC is not loaded.
         if decision and isinstance(decision.plan, kernel.Plan):
@@ -61,27 +65,41 @@ def _tune(
     by_rule: Callable[[Contest], Decision],
 ) -> Decision:
     with _one_at_a_time:
-        if decision := store.load(key):
+        if decision := _load(key):
             return decision
         _logger.info("Tuning %s", pair)
         start = time.perf_counter()
         for each in _due_for_kernels(pair, gpu, options):
             kernel_search.prepare(each, gpu, options)
+        setbacks = Setbacks()
         try:
             # We are in the middle of a lowering. A new thread has none of its state.
             with concurrent.futures.ThreadPoolExecutor(1, "jax_cutensor") as thread:
                 decision = thread.submit(
-                    search.measure, pair, gpu, options, contest
+                    search.measure, pair, gpu, options, contest, setbacks
                 ).result()
-        except (RefusedError, MemoryError) as error:
-            if isinstance(error, RefusedError):  # The kernels have had their chance.
-                if options.route == "kernel":
-                    raise
-                contest = _without_kernels(contest)
-            ruled = by_rule(contest)
-            decision = Decision(ruled.plan, f"{ruled.reason} (not measured: {error})")
+        except Exception as error:
+            if isinstance(error, RefusedError) and options.route != "kernel":
+                contest = _without_kernels(contest)  # They have had their chance.
+            elif isinstance(error, RefusedError) or not is_shortage(error):
+                raise
+            setbacks.note("the measurement", error)
+            # Or the error's frames would hold their arrays until they are collected.
+            traceback.clear_frames(error.__traceback__)
+            ruled, cause = by_rule(contest), str(error).partition("\n")[0]
+            decision = Decision(ruled.plan, f"{ruled.reason} (not measured: {cause})")
         _report(decision, time.perf_counter() - start)
+        if setbacks.lacked_memory:
+            return _provisional.setdefault(_in_memory(key), decision)
         return store.save(key, decision)
+
+
+def _load(key: store.Key) -> Decision | None:
+    return _provisional.get(_in_memory(key)) or store.load(key)
+
+
+def _in_memory(key: store.Key) -> object:
+    return _disk.folder(), *key.items()
 
 
 def _without_kernels(contest: Contest) -> Contest:
@@ -115,7 +133,7 @@ def _due_for_kernels(pair: Pair, gpu: jax.Device, options: Options) -> list[Pair
             and contest.kernel
             and each not in due
             and not rules.is_small(each)
-            and store.load(_key(each, gpu, options, contest)) is None
+            and _load(_key(each, gpu, options, contest)) is None
         ):
             due.append(each)
             if len(due) == _LOOKAHEAD:
