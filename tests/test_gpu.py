@@ -1,5 +1,6 @@
 """What only a real GPU can show. These measure its memory, so run them in series."""
 
+import concurrent.futures
 import contextlib
 import ctypes
 import functools
@@ -13,11 +14,25 @@ import numpy as np
 import pytest
 
 from jax_cutensor import _shim, contract, options
-from tests.helpers import abstract, assert_close, operands, output_of
+from jax_cutensor._pair import Pair, Tensor
+from jax_cutensor._routes import kernel
+from tests.helpers import (
+    abstract,
+    assert_close,
+    operands,
+    output_of,
+    random,
+    run_python,
+)
+from tests.stand_in import make_plans
 
 pytestmark = pytest.mark.gpu
 
 MIB = 1 << 20
+SMALL_POOL = {
+    "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.02",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "true",
+}
 
 
 @jax.jit
@@ -106,10 +121,8 @@ def test_memory_levels_off_over_many_shapes():
                 )
             np.testing.assert_array_equal(result, 2)
         # Enough plans to turn over the whole cache.
-        for extent in range(_shim.native.CACHE_CAPACITY):
-            vector = ("float64", [2 + extent + 2000 * extents[0]], [0], False)
-            dot = (vector, vector, ("float64", [], [], False), "64F")
-            _shim.native.required_workspace(0, dot, ("default", 0, 0))
+        first = 2000 * extents[0]
+        make_plans(range(first, first + _shim.native.CACHE_CAPACITY))
         return memory_in_use()
 
     _, second, third = (run(range(start, start + 100)) for start in (2, 102, 202))
@@ -133,6 +146,118 @@ def test_calls_are_captured_in_cuda_graphs(tmp_path, name):
     assert "kCommandBuffer" in thunks.read_text()
     for _ in range(3):
         np.testing.assert_array_equal(compiled(np.eye(8)), np.eye(8))
+
+
+def evict_kernels():
+    """Fills the cache of kernels with images that differ only after their end."""
+    vector = Tensor("a", (64,), np.dtype("float32"))
+    pair = Pair(vector, vector, Tensor("", (), vector.dtype), "highest")
+    gpu = _shim.local_gpu()
+    plan = kernel.candidates(pair, kernel.hardware_of(gpu), 0)[0].plan
+    image, launch = plan.image(pair), plan.launch(pair)
+    arrays = jax.block_until_ready([jnp.ones(64, np.float32) for _ in range(3)])
+    memory = (*(array.unsafe_buffer_pointer() for array in arrays), 0, 0)
+    for index in range(_shim.native.CACHE_CAPACITY):
+        _shim.native.time_launch(
+            gpu.local_hardware_id,
+            image + b"\0%d" % index,
+            launch.geometry,
+            launch.grid,
+            False,
+            memory,
+            1,
+        )
+
+
+@pytest.mark.parametrize("name", ["cutensor", "kernel"])
+def test_a_cuda_graph_outlives_the_eviction_of_its_work(tmp_path, name):
+    def chain(x, step):
+        for _ in range(20):
+            x = contract("ij,jk", x, step)
+        return x
+
+    shift = np.roll(np.eye(9), 1, axis=1)
+    with options(route=name):
+        lowered = jax.jit(chain).lower(shift, shift)
+    compiled = lowered.compile({"xla_dump_to": str(tmp_path)})
+    (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
+    assert "kCommandBuffer" in thunks.read_text()
+
+    def replay():
+        for seed in range(3):
+            x = random((9, 9), seed=seed)
+            assert_close(compiled(x, shift), np.roll(x, 20, axis=1))
+
+    replay()
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        if name == "kernel":
+            eviction = thread.submit(evict_kernels)
+        else:
+            extents = range(10**6, 10**6 + _shim.native.CACHE_CAPACITY)
+            eviction = thread.submit(make_plans, extents)
+        while not eviction.done():
+            replay()
+            concurrent.futures.wait([eviction], timeout=0.01)
+        eviction.result()
+    replay()
+
+
+@pytest.mark.parametrize("name", ["cutensor", "kernel"])
+def test_the_process_exits_with_work_in_flight(name):
+    code = """
+    import jax, jax.numpy as jnp, jax_cutensor
+
+    @jax.jit
+    def chain(x, gate):
+        for _ in range(20):
+            x = jax_cutensor.contract("asb,ts->atb", x, gate)
+        return x
+
+    x, gate = jnp.ones((8192, 4, 8192)), jnp.eye(4)
+    x = chain(x, gate).block_until_ready()
+    for _ in range(25):
+        x = chain(x, gate)
+    print(x.is_ready())
+    """
+    process = run_python(code, JAX_CUTENSOR_ROUTE=name, JAX_CUTENSOR_AUTOTUNE="0")
+    assert (process.returncode, process.stdout) == (0, "False\n"), process.stderr
+    assert "jax_cutensor:" not in process.stderr
+
+
+# Each tensor takes a fifth of JAX's pool, so three of ballast leave room for one more.
+CROWDED = """
+    import jax, jax.numpy as jnp, jax_cutensor
+    pool = jax.devices()[0].memory_stats()["bytes_limit"]
+    shape = int(0.19 * pool) // (4 * 4 * 1024), 4, 1024
+    gate = jnp.ones((4, 4))
+    state, *ballast = (jnp.ones(shape) for _ in range(4))
+    step = jax_cutensor.explain("asb,ts->atb", state, gate).steps[0]
+    print(step.reason)
+    del ballast
+    result = jax_cutensor.contract("asb,ts->atb", state, gate)
+    print(float(result.min()), float(result.max()))
+"""
+
+
+def test_tuning_without_memory_falls_back_and_stores_nothing(tuning_cache):
+    reason, values = output_of(CROWDED, **SMALL_POOL).splitlines()
+    assert "not measured: the GPU has no room" in reason
+    assert values == "4.0 4.0"
+    assert not list(tuning_cache.rglob("*.json"))
+
+
+def test_a_call_without_memory_says_so_and_the_next_works():
+    code = """
+    import jax, jax.numpy as jnp, jax_cutensor
+    pool = jax.devices()[0].memory_stats()["bytes_limit"]
+    x = jnp.ones((int(pool**0.5), 2))  # Its square is four times the pool.
+    try:
+        jax_cutensor.contract("is,js->ij", x, x).block_until_ready()
+    except (RuntimeError, ValueError) as error:
+        print("RESOURCE_EXHAUSTED" in str(error))
+    print(jax_cutensor.contract("is,js->ij", x[:3], x[:3]).sum())
+    """
+    assert output_of(code, JAX_CUTENSOR_ROUTE="cutensor", **SMALL_POOL) == "True\n18.0"
 
 
 TUNED = """

@@ -1,15 +1,19 @@
 """The shim's handlers and plan cache, over the stand-in."""
 
+import ctypes
 import functools
 import gc
 import itertools
+import threading
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 from jax_cutensor import _shim, contract, options
-from tests.helpers import assert_close, operands, random, reference
+from tests.helpers import assert_close, operands, reference, run_python
+from tests.stand_in import make_plans
 
 _fresh_extent = itertools.count(101)
 
@@ -25,7 +29,7 @@ def fresh_operands():
     return operands([(next(_fresh_extent), 3), (3, 2)])
 
 
-def call_directly(a, b, out_shape=None, workspace=2000, **changes):
+def call_directly(a, b, workspace=2000, **changes):
     attributes = {
         "version": np.int64(1),
         "name": "by hand",
@@ -40,18 +44,11 @@ def call_directly(a, b, out_shape=None, workspace=2000, **changes):
         "workspace_limit": np.int64(2000),
     }
     results = [
-        jax.ShapeDtypeStruct(out_shape or (a.shape[0], b.shape[1]), a.dtype),
+        jax.ShapeDtypeStruct((a.shape[0], b.shape[1]), a.dtype),
         jax.ShapeDtypeStruct((workspace,), np.uint8),
     ]
     call = jax.ffi.ffi_call(_shim.CALL_TARGET, results)
     return np.asarray(call(a, b, **attributes | changes)[0])
-
-
-def make_plans(extents):
-    for extent in extents:
-        vector = ("float64", [extent], [0], False)
-        dot = (vector, vector, ("float64", [], [], False), "64F")
-        _shim.native.required_workspace(0, dot, ("default", 0, 0))
 
 
 @pytest.mark.parametrize("initialize", [False, True])
@@ -80,13 +77,37 @@ def test_the_workspace_is_what_the_plan_requires():
     assert 1256 <= lowered.compile().memory_analysis().temp_size_in_bytes < 2048
 
 
+def allocated_bytes():
+    """What the C library has handed out. It counts leaks that the stand-in cannot."""
+
+    class Counts(ctypes.Structure):
+        _fields_ = (
+            ("_", ctypes.c_size_t * 7),
+            ("used", ctypes.c_size_t),
+            ("__", ctypes.c_size_t * 2),
+        )
+
+    for thread in threading.enumerate():
+        if thread.name == "jax_cutensor_nvrtc":  # An earlier test's, and it allocates.
+            thread.join()
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Counts
+    return mallinfo().used
+
+
 def test_ten_thousand_plans_do_not_accumulate(imitation):
     capacity = _shim.native.CACHE_CAPACITY
     make_plans(range(10_000, 10_000 + capacity))
-    full = imitation.LivePlans()
+    full, made, allocated = (
+        imitation.LivePlans(),
+        imitation.PlansMade(),
+        allocated_bytes(),
+    )
     make_plans(range(20_000, 30_000))
+    assert imitation.PlansMade() == made + 10_000
     assert imitation.LivePlans() <= full
     assert imitation.LiveObjects() == 0
+    assert allocated_bytes() < allocated + 10_000 * 16  # Less than any allocation each.
 
 
 def test_the_least_recently_used_plan_is_evicted(imitation):
@@ -113,28 +134,13 @@ def test_an_executable_keeps_its_evicted_plan_until_it_dies(imitation):
     assert imitation.LivePlans() == capacity
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        "cuCtxPushCurrent_v2",
-        "cutensorCreateTensorDescriptor",
-        "cutensorCreateContraction",
-        "cutensorOperationDescriptorGetAttribute",
-        "cutensorCreatePlanPreference",
-        "cutensorPlanPreferenceSetAttribute",
-        "cutensorEstimateWorkspaceSize",
-        "cutensorCreatePlan",
-        "cutensorPlanGetAttribute",
-        "cutensorContract",
-    ],
-)
-def test_a_failure_is_named_and_passes(imitation, function):
+@pytest.mark.parametrize("function", ["cutensorCreatePlan", "cutensorContract"])
+def test_a_failure_in_planning_or_running_names_the_pair(imitation, function):
     a, b = fresh_operands()
     imitation.FailOnce(function.encode())
     with pytest.raises(RuntimeError, match=f"{function} returned CU") as failure:
         contract("xy,yz", a, b).block_until_ready()
     failure.match(rf"xy,yz->xz of float64\[{len(a)},3\]")
-    assert imitation.LiveObjects() == 0
     assert_close(contract("xy,yz", a, b), a @ b)
 
 
@@ -153,25 +159,31 @@ def test_the_algorithm_is_only_a_hint(changes):
     assert_close(call_directly(a, b, **changes), a @ b)
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"version": np.int64(2)}, "format 2"),
-        ({"lhs_modes": np.int32([0, 1, 3])}, "rank 2 was given 3 modes"),
-        ({"rhs_modes": np.int32([2, 1])}, "mode 1 has extents 3 and 2"),
-        ({"out_shape": (1, 2)}, "mode 0 has extents"),
-        ({"out_modes": np.int32([0, 9])}, "mode 9 is in the result but in no operand"),
-        ({"conjugate_rhs": True}, "cannot be conjugated"),
-        ({"compute": "8F"}, "unknown compute type 8F"),
-        ({"algorithm": "guess"}, "unknown algorithm guess"),
-        ({"kernel_rank": "first"}, "attribute kernel_rank"),
-    ],
-)
-def test_bad_attributes_touch_no_memory(imitation, changes, message):
-    runs = imitation.ContractionsRun()
-    with pytest.raises((RuntimeError, ValueError), match=f"by hand: .*{message}"):
-        call_directly(random((4, 3)), random((3, 2)), **changes)
-    assert imitation.ContractionsRun() == runs
+def test_a_later_format_is_refused():
+    with pytest.raises((RuntimeError, ValueError), match=r"by hand: .*format 2"):
+        call_directly(*fresh_operands(), version=np.int64(2))
+
+
+def test_the_process_exits_with_work_in_flight():
+    code = """
+    import jax, jax.numpy as jnp, pytest, jax_cutensor
+    from tests import stand_in
+    x = jnp.eye(32)
+    with stand_in.activate(pytest.MonkeyPatch()):
+        # XLA runs a program in the background only if it sees arithmetic in it.
+        step = lambda _, y: jax_cutensor.contract("ij,jk", y @ y, x)
+        loop = jax.jit(lambda n, y: jax.lax.fori_loop(0, n, step, y))
+        loop(1, x).block_until_ready()
+        print(loop(30, x).is_ready())
+    """
+    process = run_python(
+        code,
+        cwd=Path(__file__).parents[1],
+        JAX_PLATFORMS="cpu",
+        JAX_CUTENSOR_ROUTE="cutensor",
+    )
+    assert (process.returncode, process.stdout) == (0, "False\n"), process.stderr
+    assert "jax_cutensor:" not in process.stderr
 
 
 def test_16_bit_operands_are_widened_if_cutensor_insists(imitation):

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import gc
 import json
 import logging
 import re
@@ -9,7 +10,7 @@ import re
 import jax
 import pytest
 
-from jax_cutensor import contract, explain, options
+from jax_cutensor import _shim, contract, explain, options
 from jax_cutensor._routes import cutensor
 from jax_cutensor._selection import (
     cutensor_search,
@@ -20,6 +21,7 @@ from jax_cutensor._selection import (
     tuning,
 )
 from tests.helpers import abstract, assert_close, custom_calls, operands, reference
+from tests.stand_in import make_plans
 
 SUBSCRIPTS = "asb,ts->atb"
 SHAPES = [(9, 3, 16), (3, 3)]
@@ -49,6 +51,7 @@ def race(monkeypatch):
 def forget():
     """Leaves only what a new process would have."""
     store._remembered.clear()
+    tuning._provisional.clear()
     jax.clear_caches()
 
 
@@ -266,31 +269,93 @@ def test_other_versions_of_cutensor_measure_again(imitation, race, monkeypatch):
     assert "kernel_rank = 1" in lower()
 
 
-@pytest.mark.parametrize("where", ["memory", "allocator", "cutensor"])
-def test_the_rules_decide_when_measuring_fails_and_that_is_cached(
-    imitation, monkeypatch, where
-):
-    def exhaust():
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+def raising(error):
+    def fail(*_, **__):
+        raise error
 
-    def refuse(*_):
-        raise cutensor.RefusedError("not supported")
+    return fail
 
+
+def test_the_rules_decide_when_cutensor_refuses_and_that_is_cached(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(
-            *{
-                "memory": (measurement, "free_bytes", lambda gpu: 1000),
-                "allocator": (measurement, "_allocator", lambda *_: exhaust),
-                "cutensor": (cutensor, "default_plan", refuse),
-            }[where]
-        )
+        patch.setattr(cutensor, "default_plan", raising(cutensor.RefusedError("no")))
         first = step()
-    assert "not measured" in first.reason
-    assert first.route == ("xla" if where == "cutensor" else "cutensor")
+    assert (first.route, "not measured" in first.reason) == ("xla", True)
     forget()
-    runs = imitation.ContractionsRun()
     assert step() == first
-    assert imitation.ContractionsRun() == runs
+
+
+@pytest.mark.parametrize(
+    ("where", "reason"),
+    [
+        ("no room", "not measured: the GPU has no room"),
+        ("the allocator", "not measured: RESOURCE_EXHAUSTED"),
+        ("cutensorCreatePlan", "not measured: cutensorCreatePlan returned"),
+        ("cutensorContract", "not measured: cutensorContract returned"),
+        ("cuStreamCreate", "not measured: cuStreamCreate returned"),
+        ("one candidate", "faster than XLA"),
+        ("no room for XLA", "no room for XLA's copies"),
+        ("compiling XLA's", "XLA's candidate failed: RESOURCE_EXHAUSTED"),
+        ("running XLA's", "XLA's candidate failed: RESOURCE_EXHAUSTED"),
+    ],
+)
+def test_a_shortage_of_memory_decides_only_for_this_process(
+    imitation, race, monkeypatch, tuning_cache, where, reason
+):
+    exhausted = "RESOURCE_EXHAUSTED: Out of memory\nwhile allocating"
+    time = measurement.Bench.milliseconds
+
+    def starve_rank_2(bench, plan, pair, to_beat):
+        if plan.kernel_rank == 2:
+            imitation.RunOutOfMemoryOnce(b"cutensorContract")
+        return time(bench, plan, pair, to_beat)
+
+    patches = {
+        "no room": (measurement, "free_bytes", lambda gpu: 1000),
+        "the allocator": (
+            measurement,
+            "_allocator",
+            lambda *_: raising(ValueError(exhausted)),
+        ),
+        "one candidate": (measurement.Bench, "milliseconds", starve_rank_2),
+        "no room for XLA": (measurement, "free_bytes", lambda gpu: 10_000),
+        "compiling XLA's": (
+            measurement,
+            "race",
+            raising(jax.errors.JaxRuntimeError(exhausted)),
+        ),
+        "running XLA's": (measurement, "race", raising(ValueError(exhausted))),
+    }
+    if where == "cutensorCreatePlan":  # So that the shim holds no plan for the pair.
+        make_plans(range(50_000, 50_000 + _shim.native.CACHE_CAPACITY))
+    with monkeypatch.context() as patch:
+        if where in patches:
+            patch.setattr(*patches[where])
+        else:
+            imitation.RunOutOfMemoryOnce(where.encode())
+        first = step()
+    assert (first.route, reason in first.reason) == ("cutensor", True)
+    arrays = operands(SHAPES)
+    assert_close(contract(SUBSCRIPTS, *arrays), reference(SUBSCRIPTS, *arrays))
+    assert step() == first
+    assert not list(tuning_cache.rglob("*.json"))
+
+    forget()
+    assert "kernel_rank = 2" in lower()
+    assert step().reason == "it measured faster than XLA"
+    assert list(tuning_cache.rglob("*.json"))
+
+
+def test_a_failed_measurement_frees_its_arrays_at_once(imitation):
+    imitation.RunOutOfMemoryOnce(b"cutensorContract")
+    gc.collect()
+    gc.disable()
+    try:
+        before = len(jax.live_arrays("cpu"))
+        assert "not measured" in step().reason
+        assert len(jax.live_arrays("cpu")) <= before
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(

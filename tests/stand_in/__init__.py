@@ -47,9 +47,10 @@ def _build():
         path = os.path.join(folder, "libstand_in.so")
         flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
         flags.append("-Wl,-Bsymbolic")  # The real cuTENSOR's symbols may be loaded too.
-        sources = Path(__file__).parent.glob("*.cc")
-        headers = ["-isystem", jax.ffi.include_dir()]
-        subprocess.run([_CXX, *flags, *headers, *sources, "-o", path], check=True)
+        flags += ["-isystem", jax.ffi.include_dir()]
+        for source in sorted(Path(__file__).parent.glob("*.cc")):
+            flags += ["-include", source]  # As one file, they compile in half the time.
+        subprocess.run([_CXX, *flags, "-xc++", os.devnull, "-o", path], check=True)
         library = ctypes.CDLL(path)
 
         # A copy has its own globals, so the real cuTENSOR can be in use beside it.
@@ -66,6 +67,7 @@ def _build():
         return lambda: {"instantiate": stages["instantiate"], "execute": execute}
 
     library.SetLaunchMilliseconds.argtypes = [ctypes.c_float]
+    library.FailedFunction.restype = ctypes.c_char_p
     on_cpu = types.SimpleNamespace(
         FFI_API_VERSION=native.FFI_API_VERSION,
         state_type=native.state_type,
@@ -123,6 +125,15 @@ def activate(monkeypatch):
             _is_active.set_global(False)
             library.FailOnce(b"")
             library.InitializeFirst(False)
+            library.SetDeviceOffset(0)
             library.RefuseMixedWidths(False)
             library.SetFastestKernelRank(0)
             library.SetLaunchMilliseconds(1)
+
+
+def make_plans(extents):
+    """Makes and caches a plan for each, on the stand-in if it is active."""
+    for extent in extents:
+        vector = ("float64", [extent], [0], False)
+        dot = (vector, vector, ("float64", [], [], False), "64F")
+        _shim.native.required_workspace(0, dot, ("default", 0, 0))

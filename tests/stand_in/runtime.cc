@@ -8,6 +8,14 @@ namespace {
 
 XLA_FFI_Handler *initialize[3], *execute[3];  // Dense, our kernels, block-sparse.
 std::atomic<bool> should_initialize;
+std::atomic<int> device_offset;
+thread_local const XLA_FFI_Api* real_api;
+
+XLA_FFI_Error* ShiftedOrdinal(XLA_FFI_DeviceOrdinal_Get_Args* args) {
+  XLA_FFI_Error* error = real_api->XLA_FFI_DeviceOrdinal_Get(args);
+  args->device_ordinal += device_offset;
+  return error;
+}
 
 XLA_FFI_Error* NullStream(XLA_FFI_Stream_Get_Args* args) {
   args->stream = nullptr;
@@ -15,7 +23,8 @@ XLA_FFI_Error* NullStream(XLA_FFI_Stream_Get_Args* args) {
 }
 
 XLA_FFI_Error* Run(int target, XLA_FFI_CallFrame* original) {
-  XLA_FFI_Api api = *original->api;
+  XLA_FFI_Api api = *(real_api = original->api);
+  api.XLA_FFI_DeviceOrdinal_Get = ShiftedOrdinal;
   api.XLA_FFI_Stream_Get = NullStream;
   XLA_FFI_CallFrame frame = *original;
   frame.api = &api;
@@ -39,6 +48,9 @@ void SetStages(int target, XLA_FFI_Handler* initialize_stage,
 
 // XLA initialises before each execution on a GPU, and never on a CPU.
 void InitializeFirst(int enable) { should_initialize = enable; }
+
+// On a device that is new to the shim, a compiled program finds nothing cached.
+void SetDeviceOffset(int offset) { device_offset = offset; }
 
 XLA_FFI_Error* ExecuteCutensor(XLA_FFI_CallFrame* frame) { return Run(0, frame); }
 XLA_FFI_Error* ExecuteKernel(XLA_FFI_CallFrame* frame) { return Run(1, frame); }

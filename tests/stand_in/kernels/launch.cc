@@ -1,5 +1,7 @@
 // Runs the kernels' grids on the host. The imitation driver looks these up by name.
 
+#include <pthread.h>
+
 #include "contract.cu"
 
 namespace emulation {
@@ -56,6 +58,8 @@ void RunGrid(void (*body)(), uint32_t blocks, uint32_t threads, uint32_t shared_
              void** launch_arguments) {
   constexpr uint32_t kMargin = 1 << 16;  // To notice a write past the end.
   alignas(128) static char shared[(256 << 10) + kMargin];
+  static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
+  pthread_mutex_lock(&one_at_a_time);
   kernel = body, arguments = launch_arguments;
   shared_begin = shared, shared_end = shared + shared_bytes;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
@@ -64,6 +68,7 @@ void RunGrid(void (*body)(), uint32_t blocks, uint32_t threads, uint32_t shared_
     if (*shared_end != '\xff' || memcmp(shared_end, shared_end + 1, kMargin - 1))
       abort();
   }
+  pthread_mutex_unlock(&one_at_a_time);
 }
 
 }  // namespace
