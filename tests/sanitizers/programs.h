@@ -1,0 +1,105 @@
+// One small matrix product, as each of the three custom calls.
+
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "call_site.h"
+
+namespace sanitizers {
+
+inline constexpr double kProduct[] = {4, 5, 10, 11};
+inline constexpr uint64_t kWorkspaceWords = 160;
+
+inline Buffers NewBuffers() {
+  return {{{2, 3}, {1, 2, 3, 4, 5, 6}},
+          {{3, 2}, {1, 0, 0, 1, 1, 1}},
+          {{2, 2}, std::vector<double>(4)},
+          {{kWorkspaceWords}, std::vector<double>(kWorkspaceWords)}};
+}
+
+// Programs of different `key` share nothing in the shim's caches.
+using Program = std::unique_ptr<CallSite>(int32_t key);
+
+inline void SetModes(CallSite& site, int32_t key) {
+  site.SetArray<int32_t>("lhs_modes", {0, 2 + key});
+  site.SetArray<int32_t>("rhs_modes", {2 + key, 1});
+  site.SetArray<int32_t>("out_modes", {0, 1});
+}
+
+inline std::unique_ptr<CallSite> Dense(int32_t key) {
+  auto site = std::make_unique<CallSite>(jax_cutensor::CutensorStages());
+  SetModes(*site, key);
+  site->SetScalar("conjugate_lhs", false);
+  site->SetScalar("conjugate_rhs", false);
+  site->SetString("compute", "64F");
+  site->SetString("algorithm", "default");
+  site->SetScalar<int64_t>("kernel_rank", key % 4);  // The stand-in refuses the last.
+  site->SetScalar<int64_t>("workspace_limit", 1000);
+  return site;
+}
+
+// The sections are such that the blocks lie as the dense matrices do.
+inline std::unique_ptr<CallSite> BlockSparse(int32_t key) {
+  auto site = std::make_unique<CallSite>(jax_cutensor::SparseStages());
+  SetModes(*site, key);
+  site->SetScalar("reproducible", key % 2 == 0);
+  site->SetArray<int32_t>("lhs_section_counts", {2, 2});
+  site->SetArray<int64_t>("lhs_extents", {1, 1, 2, 1});
+  site->SetArray<int32_t>("lhs_coordinates", {0, 0, 0, 1, 1, 0, 1, 1});
+  site->SetArray<int32_t>("rhs_section_counts", {2, 1});
+  site->SetArray<int64_t>("rhs_extents", {2, 1, 2});
+  site->SetArray<int32_t>("rhs_coordinates", {0, 0, 1, 0});
+  site->SetArray<int32_t>("out_section_counts", {2, 1});
+  site->SetArray<int64_t>("out_extents", {1, 1, 2});
+  site->SetArray<int32_t>("out_coordinates", {0, 0, 1, 0});
+  return site;
+}
+
+// The part of a geometry that says: a result of four elements, made by one block.
+struct SimpleGeometry {
+  uint64_t out_size = 4;
+  uint32_t groups = 1, units = 1, chunks = 1;
+  char rest[3564] = {};
+};
+
+inline std::unique_ptr<CallSite> Kernel(int32_t key) {
+  auto site = std::make_unique<CallSite>(jax_cutensor::KernelStages());
+  SimpleGeometry geometry;
+  // The stand-in reads an image as a path. An empty one is this program.
+  site->SetString("image", '\0' + std::to_string(key));
+  site->SetString("geometry", {reinterpret_cast<char*>(&geometry), sizeof(geometry)});
+  site->SetArray<uint64_t>("sizes", {48, 48, 32, 8 * kWorkspaceWords});
+  site->SetScalar("swap_operands", false);
+  site->SetScalar<uint32_t>("blocks", 1);
+  site->SetScalar<uint32_t>("adding_blocks", 1);
+  site->SetScalar<uint32_t>("threads", 32);
+  site->SetScalar<uint32_t>("shared_bytes", 16);
+  return site;
+}
+
+// These replace the real kernels, whose fibres the sanitizers cannot follow.
+extern "C" [[gnu::used]] inline void launch_contract(uint32_t, uint32_t, uint32_t,
+                                                     void** arguments) {
+  auto buffer = [&](int index) { return *static_cast<double**>(arguments[index]); };
+  SimpleGeometry geometry;
+  std::memcpy(&geometry, arguments[4], sizeof(geometry));
+  for (uint64_t i = 0; i < geometry.out_size; ++i) {
+    buffer(3)[i] = 0;
+    for (int k = 0; k < 3; ++k) {
+      buffer(3)[i] += buffer(0)[i / 2 * 3 + k] * buffer(1)[k * 2 + i % 2];
+    }
+  }
+}
+
+extern "C" [[gnu::used]] inline void launch_add_partials(uint32_t, uint32_t, uint32_t,
+                                                         void** arguments) {
+  auto buffer = [&](int index) { return *static_cast<double**>(arguments[index]); };
+  std::memcpy(buffer(2), buffer(3), 4 * sizeof(double));
+}
+
+}  // namespace sanitizers
