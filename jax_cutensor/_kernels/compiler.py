@@ -135,6 +135,8 @@ def _image(variant: Variant, architecture: str) -> bytes:
 
 
 def _compile(options: list[str], kind: str) -> bytes:
+    # Or it lifts the whole process's limit, which a child started meanwhile inherits.
+    options = [*options, "--modify-stack-limit=false"]
     headers = {name.encode(): text for name, text in sources().items()}
     name = _MAIN_SOURCE.encode()
     main = headers.pop(name)
