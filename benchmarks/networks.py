@@ -121,8 +121,11 @@ def _sliced_gradient(network: lattices.Network, optimize: str, limit: int) -> bo
     whole, sliced = (
         jax.device_get(jax.tree.leaves(f(*operands))) for f in programs.values()
     )
-    error = max(
-        np.max(abs(x - y)) / np.max(abs(y)) for x, y in zip(sliced, whole, strict=True)
+    error = np.max(
+        [
+            np.max(abs(x - y)) / np.max(abs(y))
+            for x, y in zip(sliced, whole, strict=True)
+        ]
     )
     report = explain(
         subscripts,

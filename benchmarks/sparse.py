@@ -107,7 +107,9 @@ def inference_seconds(blocks: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.sparse", description=__doc__
+    )
     parser.add_argument("--dtype", default="float64")
     parser.add_argument("--only", choices=_CASES)
     args = parser.parse_args()

@@ -53,11 +53,13 @@ def has_pending_reduction(
     lhs: jax.Array, rhs: jax.Array, out_sharding: NamedSharding | None
 ) -> bool:
     """Whether a type is `reduced` or `unreduced`, which needs the dot's own rules."""
-    types = [jax.typeof(lhs), jax.typeof(rhs)]
+    specs = [] if out_sharding is None else [out_sharding.spec]
+    return _is_pending([jax.typeof(lhs), jax.typeof(rhs)], *specs)
+
+
+def _is_pending(types: list[Any], *specs: Any) -> bool:
     parts = [part for t in types for part in (t.sharding.spec, t.manual_axis_type)]
-    if out_sharding is not None:
-        parts.append(out_sharding.spec)
-    return any(part.reduced or part.unreduced for part in parts)
+    return any(part.reduced or part.unreduced for part in (*parts, *specs))
 
 
 def is_compiled_apart(equation: JaxprEqn) -> bool:
@@ -70,11 +72,10 @@ def is_compiled_apart(equation: JaxprEqn) -> bool:
 def is_plain_dot(dot: JaxprEqn) -> bool:
     """Whether a `dot_general` asks nothing about where and in what order it sums."""
     types: list[Any] = [x.aval for x in (*dot.invars, *dot.outvars)]
-    parts = [part for t in types for part in (t.sharding.spec, t.manual_axis_type)]
     return not (
         is_compiled_apart(dot)
         or dot.params.get("reduction_order") is not None
-        or any(part.reduced or part.unreduced for part in parts)
+        or _is_pending(types)
     )
 
 

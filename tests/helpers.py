@@ -12,7 +12,7 @@ import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cutensor._selection import store
+from jax_cutensor._selection import store, tuning
 from jax_cutensor._shim import CALL_TARGET, KERNEL_CALL_TARGET, Properties
 
 ROOT = Path(__file__).parent.parent
@@ -121,6 +121,7 @@ def collectives(compiled):
 def forget():
     """Leaves only what a new process would have."""
     store._remembered.clear()
+    tuning._provisional.clear()
     jax.clear_caches()
 
 

@@ -1,5 +1,6 @@
 """Labels are the user's data. None may be taken for code, a path or markup."""
 
+import enum
 import functools
 import re
 
@@ -21,6 +22,12 @@ HOSTILE = {
 }
 SHAPES = [(5, 3), (3, 2)]
 each_hostile = pytest.mark.parametrize("labels", HOSTILE.values(), ids=HOSTILE)
+
+
+class Leg(str, enum.Enum):  # noqa: UP042
+    """Letters that print as something else."""
+
+    LEFT, BOND, RIGHT = "l", "b", "r"
 
 
 def product(labels, a, b, function=contract):
@@ -62,6 +69,11 @@ def test_programs_are_those_of_plain_labels(function, name):
 def test_explanations_are_those_of_plain_labels(labels):
     plain, hostile = (product(x, *operands(SHAPES), explain) for x in ("abc", labels))
     assert (repr(hostile), hostile._repr_html_()) == (repr(plain), plain._repr_html_())
+
+
+def test_letters_of_a_subclass_of_str():
+    arrays = operands(SHAPES)
+    assert_close(product(Leg, *arrays), reference("ij,jk->ki", *arrays))
 
 
 def test_not_even_letters_reach_a_kernel_or_the_cache(

@@ -1,6 +1,5 @@
 """Other libraries, with their contractions handed to this one."""
 
-
 import jax
 import jax.numpy as jnp
 import opt_einsum

@@ -17,10 +17,16 @@ from jax_cutensor._selection import (
     measurement,
     rules,
     search,
-    store,
     tuning,
 )
-from tests.helpers import abstract, assert_close, custom_calls, operands, reference
+from tests.helpers import (
+    abstract,
+    assert_close,
+    custom_calls,
+    forget,
+    operands,
+    reference,
+)
 from tests.stand_in import make_plans
 
 SUBSCRIPTS = "asb,ts->atb"
@@ -46,13 +52,6 @@ def race(monkeypatch):
 
     set_time(9.0)
     return set_time
-
-
-def forget():
-    """Leaves only what a new process would have."""
-    store._remembered.clear()
-    tuning._provisional.clear()
-    jax.clear_caches()
 
 
 def lower():

@@ -199,6 +199,10 @@ def _output(written: Term | None, inputs: Sequence[Term]) -> Term:
 
 def _name_modes(labels: Iterable[Hashable]) -> dict[Hashable, str]:
     """A character for each label. Letters stay, so that jaxprs read like the source."""
-    letters = {x for x in labels if isinstance(x, str) and len(x) == 1 and x.isalpha()}
+    letters: dict[Hashable, str] = {
+        x: x[0]  # A plain str, even from an enum's member.
+        for x in labels
+        if isinstance(x, str) and len(x) == 1 and x.isalpha()
+    }
     spare = (mode for mode in map(get_symbol, itertools.count()) if mode not in letters)
-    return {x: str(x) if x in letters else next(spare) for x in labels}
+    return {x: letters.get(x) or next(spare) for x in labels}

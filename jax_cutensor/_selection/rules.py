@@ -93,12 +93,12 @@ def favours_cutensor(pair: Pair) -> str | None:
 
     That plan can be twenty times slower than the best, so this errs towards XLA.
     """
-    if _starves_cublas(pair) and streams(pair):
+    if _starves_cublas(pair) and _streams(pair):
         return "cuTENSOR streams a product too narrow for cuBLAS"
     copying_ms = costs.memory_ms(2 * xla.copied_bytes(pair))
     if copying_ms < max(costs.arithmetic_ms(pair), costs.floor_ms(pair) / 2):
         return None
-    if streams(pair):
+    if _streams(pair):
         return "cuTENSOR streams a tensor that XLA would copy"
     # In 64 bits, cuTENSOR's slower arithmetic leaves time for scattered access.
     if pair.width == _dtypes.FLOAT64 and all(
@@ -108,7 +108,7 @@ def favours_cutensor(pair: Pair) -> str | None:
     return None
 
 
-def streams(pair: Pair) -> bool:
+def _streams(pair: Pair) -> bool:
     """Whether a small operand is applied to a large one whose order is kept."""
     small, large = sorted((pair.lhs, pair.rhs), key=lambda tensor: tensor.bytes)
     if small in _major_tensors(pair):
