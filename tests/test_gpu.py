@@ -22,6 +22,7 @@ from tests.helpers import (
     operands,
     output_of,
     random,
+    reference,
     run_python,
 )
 from tests.stand_in import make_plans
@@ -419,3 +420,10 @@ def test_each_context_on_a_mesh_of_one_gpu(context, name):
         ours = transform(gradients(contract))
         assert "jax_cutensor_" in ours.lower(*arrays).as_text()
         assert_close(ours(*arrays), transform(gradients(jnp.einsum))(*arrays), 1e-11)
+
+
+def test_a_layout_that_cutensor_lacks_in_bfloat16(cutensor):
+    arrays = operands([(2, 8, 2, 7), (2, 8, 7, 3)], "bfloat16")
+    result = contract("bdac,adce->eb", *arrays)
+    assert result.dtype == "bfloat16"
+    assert_close(result, reference("bdac,adce->eb", *arrays))

@@ -179,3 +179,13 @@ def test_export_with_symbolic_shapes():
         )
     assert len(custom_calls(exported.mlir_module())) == 2
     assert exported.out_avals[0].shape == (n, 2, m)
+
+
+@pytest.mark.parametrize(("dtype", "calls"), [("float16", 1), ("bfloat16", 0)])
+def test_auto_exports_no_call_that_cutensor_may_refuse(dtype, calls):
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_cutensor_contract")]
+    gate = jax.jit(functools.partial(contract, "asb,ts->atb"))
+    export = jax.export.export(gate, platforms=["cuda"], disabled_checks=allowed)
+    with options(route="auto"):
+        exported = export(abstract((4096, 4, 4096), dtype), abstract((4, 4), dtype))
+    assert len(custom_calls(exported.mlir_module())) == calls

@@ -34,7 +34,7 @@ class Plan:
       compute: the end of a compute descriptor's name.
       workspace_limit: the workspace that cuTENSOR is offered when it plans.
       workspace_bytes: the size of the buffer that the plan needs.
-      widen: whether 16-bit operands are cast to float32 first.
+      widen: whether 16-bit operands are cast to float32 first, and summed to that.
     """
 
     route: ClassVar[str] = "cutensor"
@@ -122,7 +122,7 @@ class Plan:
         return (
             buffer(pair.lhs, _dtypes.at_width(width, pair.lhs.dtype)),
             buffer(pair.rhs, _dtypes.at_width(width, pair.rhs.dtype)),
-            buffer(pair.out, pair.product_dtype),
+            buffer(pair.out, width if self.widen else pair.product_dtype),
         )
 
     def contraction(self, pair: Pair) -> Any:
@@ -177,18 +177,18 @@ def default_plan(pair: Pair, gpu: jax.Device | None, limit: int | None) -> Plan:
                 f"a mode has extent {extent}, and cuTENSOR's limit is {LONGEST_MODE}"
             )
     plan = Plan(compute_types(pair)[0])
-    # cuTENSOR 2.9 contracts 16-bit operands to float32, but does not promise to.
-    may_widen = pair.width != _dtypes.real_part(pair.product_dtype)
     if gpu is None:
+        # cuTENSOR 2.9 contracts 16-bit operands to float32, but does not promise to.
+        widen = pair.width != _dtypes.real_part(pair.product_dtype)
         bound = max(SMALL_WORKSPACE, pair.bytes // 4 if pair.is_static else 0)
         plan = dataclasses.replace(
-            plan, workspace_limit=within(bound, limit), widen=may_widen
+            plan, workspace_limit=within(bound, limit), widen=widen
         )
         return sized(plan, pair, gpu)
     try:
         return _with_suggested_workspace(plan, pair, gpu, limit)
     except RefusedError:
-        if not may_widen:
+        if pair.width not in _dtypes.HALVES:  # It lacks some layouts in bfloat16.
             raise
     return _with_suggested_workspace(
         dataclasses.replace(plan, widen=True), pair, gpu, limit

@@ -120,7 +120,13 @@ def _by_rule(
         return Decision(plan, why)
 
     def on_cutensor(why: str) -> Decision:
-        return Decision(cutensor.default_plan(pair, target.gpu, limit), why)
+        plan = cutensor.default_plan(pair, target.gpu, limit)
+        may_widen = plan.widen or (target.gpu is None and not target.is_imagined)
+        if options.route == "auto" and pair.width.name == "bfloat16" and may_widen:
+            if not reason:  # Widening would cost more than the rules expect to gain.
+                raise RefusedError("cuTENSOR may lack this layout in bfloat16")
+            plan = dataclasses.replace(plan, widen=True)
+        return Decision(plan, why)
 
     obstacle = "only a measurement could favour another route"
 
