@@ -12,6 +12,7 @@ from jax_cutensor._dtypes import DType
 Precision: TypeAlias = str | lax.DotAlgorithm
 
 _LEVELS = ("default", "high", "highest")
+SERVED = (*_LEVELS, "TF32_TF32_F32_X3")  # After `for_types`, only XLA has any other.
 
 
 def parse(precision: lax.PrecisionLike) -> Precision:

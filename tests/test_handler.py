@@ -118,20 +118,25 @@ def test_the_least_recently_used_plan_is_evicted(imitation):
 
 
 def test_an_executable_keeps_its_evicted_plan_until_it_dies(imitation):
+    capacity = _shim.native.CACHE_CAPACITY
+    make_plans(range(50_000, 50_000 + capacity))
+    jax.clear_caches()
+    gc.collect()
+    cached = imitation.LivePlans()  # Block-sparse plans have a cache of their own.
+
     a, b = fresh_operands()
     product = jax.jit(functools.partial(contract, "ij,jk"))
     product(a, b).block_until_ready()
-    capacity = _shim.native.CACHE_CAPACITY
     make_plans(range(40_000, 40_000 + capacity))
     plans = imitation.PlansMade()
     assert_close(product(a, b), a @ b)
     assert imitation.PlansMade() == plans
-    assert imitation.LivePlans() > capacity
+    assert imitation.LivePlans() == cached + 1
 
     del product
     jax.clear_caches()
     gc.collect()
-    assert imitation.LivePlans() == capacity
+    assert imitation.LivePlans() == cached
 
 
 @pytest.mark.parametrize("function", ["cutensorCreatePlan", "cutensorContract"])

@@ -236,6 +236,18 @@ def test_a_route_that_is_named_does_not_fall_back(imitation, settings, message):
         sparse.contract("ik,ka", *tensors("ik,ka", density=1))
 
 
+def test_cutensor_refuses_more_than_32_modes(imitation):
+    tensor = BlockSparse.from_blocks([(1,)] * 33, {(0,) * 33: np.full((1,) * 33, 3.0)})
+    with options(route="cutensor"), pytest.raises(ValueError, match="takes 32"):
+        sparse.contract("...,...->...", tensor, tensor)
+
+
+def test_a_precision_that_cutensor_lacks_is_not_narrowed():
+    operands = tensors("ik,ka", dtypes=["float32"] * 2, density=1)
+    with jax.default_matmul_precision("F64_F64_F64"):
+        assert calls(functools.partial(sparse.contract, "ik,ka"), *operands) == 0
+
+
 def test_one_call_for_each_pair():
     operands = tensors("ij,jk,ka", density=1)
     chain = functools.partial(sparse.contract, "ij,jk,ka->ia")

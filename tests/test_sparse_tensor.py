@@ -94,6 +94,14 @@ def test_a_scalar_under_strict_promotion():
     np.testing.assert_array_equal(doubled, 2 * DENSE)
 
 
+def test_indices_that_need_64_bits_do_not_wrap():
+    def convert(x):
+        return BlockSparse.from_dense(x, [(40_000,) * 2] * 2, [(0, 0), (1, 1)])
+
+    with jax.enable_x64(False), pytest.raises(ValueError, match="jax_enable_x64"):
+        jax.eval_shape(convert, jax.ShapeDtypeStruct((80_000,) * 2, "float32"))
+
+
 def matrix(*sections):
     return BlockSparse.from_blocks(sections, {})
 

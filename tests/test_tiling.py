@@ -145,6 +145,13 @@ def test_nvrtc_compiles_them(subscripts, shapes, dtypes, gpu, start):
     assert best(pair, gpu).image(pair).startswith(start)
 
 
+@pytest.mark.parametrize("capability", [80, 86, 100, 120])
+def test_nvrtc_compiles_for_other_gpus(capability):
+    pair = pair_of("ab,bc->ac", [(99_999, 16), (16, 16)], ["float32"] * 2)
+    gpu = kernel.Hardware(f"sm_{capability}", capability, 100, 100 << 10)
+    assert best(pair, gpu).image(pair).startswith(b"\x7fELF")
+
+
 def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(
     tuning_cache, monkeypatch
 ):

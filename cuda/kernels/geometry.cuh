@@ -1,5 +1,5 @@
 // The extents and strides of one contraction, which a kernel takes as an argument.
-// jax_cutensor/_kernels/geometry.py writes these. Strides and sizes are in bytes.
+// jax_cutensor/_kernels/geometry.py writes these. Strides are in bytes.
 
 #pragma once
 
@@ -13,7 +13,7 @@ struct Digit {
   uint64_t target;      // Its stride in global memory, or wherever sums are stored.
 };
 
-// The numbers below `size`, written in `digits[begin]` to `digits[end]`, least first.
+// The numbers below `size`, written in the digits [begin, end), least first.
 struct Range {
   uint32_t size, begin, end;
 };

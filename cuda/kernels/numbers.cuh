@@ -1,4 +1,4 @@
-// Real and complex numbers of every width, and conversion among them.
+// Real and complex numbers of every width, their conversion, and access to them.
 
 #pragma once
 

@@ -71,7 +71,7 @@ def _is_served(equation: JaxprEqn) -> bool:
         precision = _precision.for_types(_precision_of(equation), lhs, rhs, out)
     except ValueError:
         return False
-    return precision in ("default", "high", "highest")
+    return precision in _precision.SERVED
 
 
 def _precision_of(dot: JaxprEqn) -> _precision.Precision:

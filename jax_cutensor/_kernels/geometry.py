@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from jax_cutensor._kernels.product import Tile
 
-LARGEST_RANGE = (
-    1 << 16
-)  # Beyond it, multiplying by a reciprocal may not divide exactly.
+# Beyond it, multiplying by a reciprocal may not divide exactly.
+LARGEST_RANGE = 1 << 16
 MOST_AXES = 31
 MOST_DIGITS = 80
 MOST_TILED_MODES = MOST_DIGITS // 4  # A mode is in one side, and up to three copies.

@@ -1,6 +1,7 @@
 """Estimates a tiling's time.
 
-The rates are an H200's, fitted to several thousand timings. Only their ratios matter.
+The rates are an H200's, fitted to several thousand timings.
+Other GPUs are taken to have the same ratios between them.
 """
 
 import math

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
-from jax_cutensor import _dtypes, _shim
+from jax_cutensor import _dtypes, _precision, _shim
 from jax_cutensor._kernels import compiler, fitting, model, search
 from jax_cutensor._kernels.launch import Launch, launch_of
 from jax_cutensor._kernels.product import Product
@@ -16,7 +16,6 @@ from jax_cutensor._routes import RefusedError
 
 _OLDEST_CAPABILITY = 80  # The first with asynchronous copies.
 _FLOAT64_TENSOR_CORES = 90
-_PRECISIONS = ("default", "high", "highest", "TF32_TF32_F32_X3")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,7 +142,7 @@ def candidates(pair: Pair, hardware: Hardware, limit: int | None) -> list[Candid
     """The ways to run the pair within a workspace, from the one that should be best."""
     if not pair.is_static:
         raise RefusedError("its extents are symbolic")
-    if pair.precision not in _PRECISIONS:
+    if pair.precision not in _precision.SERVED:
         raise RefusedError(f"no kernel has an equivalent of precision={pair.precision}")
     limits = fitting.Limits(hardware.processors, hardware.shared_bytes, limit)
     has_tensor_cores = _has_tensor_cores(pair, hardware.capability)

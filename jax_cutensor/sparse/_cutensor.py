@@ -51,6 +51,7 @@ def plan(
     pair: Pair, terms: Sequence[Term], options: Options, gpu: jax.Device | None
 ) -> Plan:
     """Raises `RefusedError` if cuTENSOR cannot run it."""
+    cutensor.compute_types(pair)  # Its one type is the most accurate of those, if any.
     lhs, rhs, out = map(_without_empty_blocks, terms)
     for mode in pair.batch_modes:
         lhs, rhs = _without_batch_mode(mode, lhs, rhs)

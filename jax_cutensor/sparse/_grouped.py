@@ -13,7 +13,7 @@ from opt_einsum import get_symbol
 
 from jax_cutensor import _compat, _dtypes
 from jax_cutensor._precision import Precision
-from jax_cutensor.sparse import _matching
+from jax_cutensor.sparse import _layout, _matching
 from jax_cutensor.sparse._matching import Term
 
 _LEAST_BATCH = 1 << 20  # Elements. Under that, copies cost less than a loop.
@@ -35,8 +35,7 @@ def contract(
         [t.structure.offsets[b] for t, b in zip(terms, blocks, strict=True)]
     )
     sizes = [term.structure.size for term in terms]
-    if max(sizes) > np.iinfo(jax.dtypes.canonicalize_dtype(int)).max:
-        raise ValueError(f"Indexing {max(sizes)} elements needs jax_enable_x64.")
+    _layout.require_indexable(max(sizes))
 
     dtype = max((x.dtype for x in arrays), key=_dtypes.is_complex)  # All are one width.
     # XLA scatters complex128 one block at a time, so the two parts are summed apart.

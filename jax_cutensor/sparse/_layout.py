@@ -45,11 +45,17 @@ def to_dense(data: jax.Array, structure: Structure) -> jax.Array:
         return places.set(_meshes.replicated(data), unique_indices=True)[0]
 
 
+def require_indexable(size: int) -> None:
+    if size > np.iinfo(jax.dtypes.canonicalize_dtype(int)).max:
+        raise ValueError(f"Indexing {size} elements needs jax_enable_x64.")
+
+
 def _indices(structure: Structure) -> tuple[jax.Array, ...]:
     """Of each stored element, under an extra first axis, which a scalar needs.
 
     They are worked out on the device, as constants would outweigh the data.
     """
+    require_indexable(structure.size)
     element = jnp.arange(structure.size)
     offsets = jnp.asarray(structure.offsets)
     block = jnp.searchsorted(offsets, element, side="right") - 1
