@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import agreement, lattices, timing
+from benchmarks import agreement, lattices, paths, timing
 from jax_cutensor import contract, explain
-from jax_cutensor._network import parsing, paths
 
 _NETWORKS = {
     "gpu": {
@@ -78,12 +77,16 @@ def _cuquantum(
 def _race(name: str, network: lattices.Network, optimize: str) -> bool:
     subscripts, shapes = network
     operands = _operands(shapes)
-    parsed = parsing.to_network(parsing.split_arguments(subscripts)[0], tuple(shapes))
-    path = list(paths.find(parsed, optimize, None)[0])
+    _, _, seconds = paths.timed_search(network, "auto")
+    print(f"{name:8} the default search took {seconds:.1f} s")
+    path, *_ = paths.timed_search(network, optimize)
     programs = _compile_all(
         {
-            "contract": functools.partial(contract, subscripts, optimize=path),
-            "jnp.einsum, same path": functools.partial(
+            "contract": functools.partial(contract, subscripts),
+            "contract, rival path": functools.partial(
+                contract, subscripts, optimize=path
+            ),
+            "jnp.einsum, rival path": functools.partial(
                 jnp.einsum, subscripts, optimize=path
             ),
             "jnp.einsum, own path": functools.partial(jnp.einsum, subscripts),
@@ -103,13 +106,13 @@ def _race(name: str, network: lattices.Network, optimize: str) -> bool:
     return bool(np.allclose([*values.values()], values["contract"], atol=0, rtol=0.05))
 
 
-def _sliced_gradient(network: lattices.Network, optimize: str, limit: int) -> bool:
+def _sliced_gradient(network: lattices.Network, limit: int) -> bool:
     subscripts, shapes = network
     operands = _operands(shapes)
 
     def value(limit: int | None, *arrays: jax.Array) -> jax.Array:
         keywords: Any = {"precision": "highest", "max_intermediate_bytes": limit}
-        return contract(subscripts, *arrays, optimize=optimize, **keywords).real
+        return jnp.real(contract(subscripts, *arrays, **keywords))
 
     programs = _compile_all(
         {
@@ -122,7 +125,6 @@ def _sliced_gradient(network: lattices.Network, optimize: str, limit: int) -> bo
     report = explain(
         subscripts,
         *operands,
-        optimize=optimize,
         precision="highest",
         max_intermediate_bytes=limit,
     )
@@ -139,14 +141,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="python -m benchmarks.networks", description=__doc__
     )
     parser.add_argument("what", choices=["lattice", "circuit", "sliced"])
-    parser.add_argument("--optimize", default="cuquantum", help="how our path is found")
+    parser.add_argument("--optimize", default="cuquantum", help="the rival path")
     parser.add_argument("--size", default="gpu", choices=["gpu", "tiny"])
     arguments = parser.parse_args(argv)
     networks = _NETWORKS[arguments.size]
     print(f"{jax.devices()[0].device_kind}, optimize={arguments.optimize!r}")
     if arguments.what == "sliced":
         limit = _LIMITS[arguments.size]
-        return int(not _sliced_gradient(networks["lattice"], arguments.optimize, limit))
+        return int(not _sliced_gradient(networks["lattice"], limit))
     return int(not _race(arguments.what, networks[arguments.what], arguments.optimize))
 
 

@@ -49,6 +49,17 @@ def vary_alike(*arrays: jax.Array) -> list[jax.Array]:
     ]
 
 
+def are_placed_alike(lhs: Any, rhs: Any) -> bool:
+    """Whether two abstract values are undivided, on the active mesh, in one memory."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return (
+        lhs.sharding.mesh == rhs.sharding.mesh == mesh
+        and not any(lhs.sharding.spec.partitions + rhs.sharding.spec.partitions)
+        and lhs.manual_axis_type == rhs.manual_axis_type
+        and lhs.memory_space == rhs.memory_space
+    )
+
+
 def has_pending_reduction(
     lhs: jax.Array, rhs: jax.Array, out_sharding: NamedSharding | None
 ) -> bool:

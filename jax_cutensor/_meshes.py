@@ -3,10 +3,12 @@
 import contextlib
 import math
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
+
+_Result = TypeVar("_Result")
 
 
 def sharding_of(operand: Any) -> NamedSharding:
@@ -59,9 +61,11 @@ def on_their_mesh(
 
 
 def with_auto_axes(
-    function: Callable[..., jax.Array], out_sharding: NamedSharding
-) -> Callable[..., jax.Array]:
-    """`function`, with all shardings but its result's left to XLA."""
+    function: Callable[..., _Result], first: NamedSharding, *others: NamedSharding
+) -> Callable[..., _Result]:
+    """`function`, with all shardings but those of its results left to XLA."""
     return jax.sharding.auto_axes(  # type: ignore[no-any-return]
-        function, axes=out_sharding.mesh.explicit_axes, out_sharding=out_sharding
+        function,
+        axes=first.mesh.explicit_axes,
+        out_sharding=(first, *others) if others else first,
     )

@@ -37,6 +37,12 @@ class Subscripts(NamedTuple):
         free = "".join(mode for mode in lhs + rhs if (mode in lhs) != (mode in rhs))
         return cls(lhs, rhs, batch + free)
 
+    def renamed(self) -> "Subscripts":
+        """The same pair, with its modes named in order of appearance."""
+        modes = dict.fromkeys(self.lhs + self.rhs)
+        names = {ord(mode): get_symbol(index) for index, mode in enumerate(modes)}
+        return Subscripts(*(term.translate(names) for term in self))
+
     def __repr__(self) -> str:
         return f"{self.lhs},{self.rhs}->{self.out}"
 

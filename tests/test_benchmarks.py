@@ -10,7 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import accelerated, case, draw, networks, pairs, programs, report
+from benchmarks import (
+    accelerated,
+    case,
+    draw,
+    networks,
+    pairs,
+    paths,
+    programs,
+    report,
+    tracing,
+)
 from benchmarks.supervisor import Limits, supervise
 from benchmarks.workloads import PROGRAMS
 from jax_cutensor import contract
@@ -132,6 +142,17 @@ def test_random_cases_are_seeded_and_span_the_ranks():
 def test_networks(what, capsys):
     assert networks.main([what, "--size=tiny", "--optimize=greedy"]) == 0
     assert ("agree to" if what == "sliced" else "own path") in capsys.readouterr().out
+
+
+def test_the_comparison_of_path_searches(capsys):
+    assert paths.main(["--only=gates", "--search=default", "--search=opt_einsum"]) == 0
+    ours, theirs = (float(x.split()[3]) for x in capsys.readouterr().out.splitlines())
+    assert ours < theirs
+
+
+def test_the_timing_of_tracing(capsys):
+    assert tracing.main(["--tensors=36"]) == 0
+    assert capsys.readouterr().out.count("36 tensors") == 4
 
 
 def test_accelerated_programs(capsys):

@@ -13,11 +13,11 @@ from tests.helpers import ROOT
 FOLDERS = [
     "_api",
     "sparse",
+    "_network",
     "_primitive",
     "_selection",
     "_routes",
     "_kernels",
-    "_network",
 ]
 
 PUBLIC = {

@@ -1,5 +1,6 @@
 """Other libraries, with their contractions handed to this one."""
 
+import cotengra
 import jax
 import jax.numpy as jnp
 import opt_einsum
@@ -60,8 +61,6 @@ def test_an_opt_einsum_expression(subscripts, shapes):
 
 @NETWORKS
 def test_cotengra(subscripts, shapes):
-    cotengra = pytest.importorskip("cotengra")
-
     def network(*arrays):
         return cotengra.einsum(subscripts, *arrays, implementation=IMPLEMENTATION)
 

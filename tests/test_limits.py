@@ -11,8 +11,8 @@ import opt_einsum
 import pytest
 
 from jax_cutensor import contract, explain, options
-from jax_cutensor._api.arguments import MOST_ELEMENTS
 from jax_cutensor._network import parsing
+from jax_cutensor._network.memory import MOST_ELEMENTS
 from jax_cutensor._network.paths import MOST_FOR_OPTIMAL
 from jax_cutensor._network.schedule import schedule
 from jax_cutensor._network.slicing import MOST_SLICES
@@ -86,7 +86,8 @@ def test_too_large_an_intermediate_is_refused_but_can_be_explained_and_sliced():
     report = explain(subscripts, *vectors, optimize=path)
     assert report.largest_intermediate_bytes == 4 << 60
     sliced = functools.partial(function, max_intermediate_bytes=4 << 40)
-    assert jax.eval_shape(sliced, *vectors).shape == ()
+    with pytest.warns(RuntimeWarning, match="will run out of memory"):
+        assert jax.eval_shape(sliced, *vectors).shape == ()
 
 
 def test_more_operands_than_python_can_recurse():

@@ -1,9 +1,11 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 
 from jax_cutensor import ncon
-from tests.helpers import assert_close, operands, primitives, reference
+from tests.helpers import assert_close, equations, operands, primitives, reference
 
 
 @pytest.mark.parametrize(
@@ -39,8 +41,8 @@ def test_the_keywords_of_contract():
     )
     assert result.dtype == "complex128"
     assert_close(result, reference("ij,jk->ik", a.conj(), b))
-    with pytest.raises(TypeError, match="order"):
-        ncon([a, b], [[-1, 1], [1, -2]], order=[1])
+    with pytest.raises(TypeError, match="sequence"):
+        ncon([a, b], [[-1, 1], [1, -2]], sequence=[1])
 
 
 def test_the_gradient(route):
@@ -70,3 +72,72 @@ def test_the_gradient(route):
 def test_bad_labels(shapes, labels, error, message):
     with pytest.raises(error, match=message):
         ncon(operands(shapes), labels)
+
+
+def intermediates(tensors, labels, *arguments, **keywords):
+    def network(*tensors):
+        return ncon(tensors, labels, *arguments, **keywords)
+
+    pairs = [e for e in equations(network, *tensors) if "contract" in e.primitive.name]
+    return [sorted(pair.outvars[0].aval.shape) for pair in pairs[:-1]]
+
+
+CHAIN = operands([(2, 3), (3, 4), (4, 5), (5, 6)]), [[-1, 1], [1, 2], [2, 3], [3, -2]]
+
+
+@pytest.mark.parametrize(
+    ("order", "shapes"),
+    [
+        ([1, 2, 3], [[2, 4], [2, 5]]),
+        (np.array([3, 2, 1]), [[4, 6], [3, 6]]),
+        ((3, 1, 2), [[4, 6], [2, 4]]),
+    ],
+)
+def test_order_is_followed(order, shapes):
+    assert intermediates(*CHAIN, order) == shapes
+    assert_close(ncon(*CHAIN, order), functools.reduce(np.matmul, CHAIN[0]))
+
+
+def test_order_with_traces_double_bonds_and_separate_parts():
+    tensors = operands([(2, 2, 3, 4), (4, 3, 5), (6,), (), (6, 2)])
+    labels = [[4, 4, 1, 2], [2, 1, -2], [3], [], [3, -1]]
+    assert_close(
+        ncon(tensors, labels, order=[2, 4, 3, 1], max_intermediate_bytes=16),
+        reference("aabc,cbd,e,,ef->fd", *tensors),
+    )
+
+
+def test_forder_orders_any_negative_labels():
+    a, b = operands([(2, 3, 4), (4, 5)])
+    assert_close(
+        ncon([a, b], [[-1, -7, 1], [1, -2]], None, [-2, -1, -7]),
+        reference("ijk,kl->lij", a, b),
+    )
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        (
+            {"order": [1, 2]},
+            ValueError,
+            r"order must list each positive .* lacks \[3\]",
+        ),
+        ({"order": [1, 2, 3, 0]}, ValueError, r"has \[0\] too many"),
+        ({"order": [1, 2, 3, 3]}, ValueError, r"has \[3\] too many"),
+        ({"order": "123"}, TypeError, "order must be a sequence of integers"),
+        ({"forder": [1, 2]}, ValueError, "forder must list each negative label"),
+        ({"order": [1, 2, 3], "optimize": "greedy"}, ValueError, "Pass only one"),
+    ],
+)
+def test_bad_orders(keywords, error, message):
+    with pytest.raises(error, match=message):
+        ncon(*CHAIN, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("labels", "pattern"), [([[-1]] * 2, "a batch label"), ([[1]] * 3, "a hyper-edge")]
+)
+def test_other_patterns_are_pointed_to_contract(labels, pattern):
+    with pytest.raises(ValueError, match=f"For {pattern}, use contract"):
+        ncon(operands([(2,)] * len(labels)), labels)

@@ -2,6 +2,8 @@
 
 import sys
 
+import cotengra
+import jax
 import opt_einsum
 import pytest
 
@@ -43,7 +45,6 @@ def test_a_path_is_found_once_for_each_expression_and_shapes():
 
 @pytest.mark.parametrize("name", ["GreedyOptimizer", "AutoOptimizer", "HyperOptimizer"])
 def test_cotengra_s_optimisers(name):
-    cotengra = pytest.importorskip("cotengra")
     quick = {
         "max_repeats": 2,
         "methods": ["greedy"],
@@ -55,6 +56,69 @@ def test_cotengra_s_optimisers(name):
     assert_close(
         contract(LATTICE, *arrays, optimize=optimizer), expected(LATTICE, *arrays)
     )
+
+
+def lattice_tree():
+    """Its labels are not the lattice's own."""
+    inputs = [[ord(mode) for mode in term] for term in LATTICE[:-2].split(",")]
+    return cotengra.array_contract_tree(inputs, (), shapes=SHAPES, optimize="greedy")
+
+
+@pytest.mark.parametrize("limit", [None, 1 << 20, 32])
+def test_a_tree_keeps_its_path_and_its_slices(limit):
+    tree, arrays = lattice_tree(), operands(SHAPES)
+    assert explain(LATTICE, *arrays, optimize=tree).flops == 2 * tree.total_flops()
+    tree.slice_(target_slices=16, seed=0)
+    keywords = {"optimize": tree, "max_intermediate_bytes": limit}
+    report = explain(LATTICE, *arrays, **keywords)
+    if limit == 32:
+        assert report.slices % tree.nslices == 0
+        assert report.largest_intermediate_bytes <= limit
+    else:
+        assert report.slices == tree.nslices
+    result = contract(LATTICE, *arrays, **keywords)
+    assert_close(result, expected(LATTICE, *arrays), 1e-12)
+
+
+def test_a_tree_may_slice_an_output_label_of_one_pair():
+    arrays = operands([(3, 4), (4, 5)])
+    tree = cotengra.einsum_tree("ij,jk->ik", (3, 4), (4, 5)).remove_ind("k")
+    assert explain("xy,yz->xz", *arrays, optimize=tree).slices == 5
+    assert_close(contract("xy,yz->xz", *arrays, optimize=tree), arrays[0] @ arrays[1])
+
+
+def test_an_optimiser_s_slices_are_kept():
+    optimizer = cotengra.HyperOptimizer(
+        methods=["greedy"],
+        max_repeats=2,
+        optlib="random",
+        parallel=False,
+        slicing_reconf_opts={"target_size": 16},
+    )
+    arrays = operands(SHAPES)
+    report = explain(LATTICE, *arrays, optimize=optimizer)
+    assert report.slices == optimizer.tree.nslices > 1
+    assert report.largest_intermediate_bytes <= 16 * 8
+    assert_close(
+        contract(LATTICE, *arrays, optimize=optimizer), expected(LATTICE, *arrays)
+    )
+
+
+def test_a_tree_that_does_not_fit_is_refused():
+    tree = cotengra.einsum_tree("ab,bc,cd->ad", *[(2, 2)] * 3)
+    matrices = operands([(2, 2)] * 3)
+    with pytest.raises(ValueError, match=r"has 3 tensor\(s\), but there are 2"):
+        contract("ab,bc", *matrices[:2], optimize=tree)
+    with pytest.raises(ValueError, match="on tensor 1, which do not match"):
+        contract("ab,cd,bc", *matrices, optimize=tree)
+    with pytest.raises(ValueError, match="fixes index 'b' at 1"):
+        contract("ab,bc,cd", *matrices, optimize=tree.remove_ind("b", project=1))
+    (n,) = jax.export.symbolic_shape("n")
+    with pytest.raises(ValueError, match="Slices need concrete shapes"):
+        jax.eval_shape(
+            lambda x: contract("ab,bc,cd", x, x, x, optimize=tree.remove_ind("b")),
+            abstract((n, n)),
+        )
 
 
 @pytest.mark.usefixtures("with_cuquantum")
@@ -105,7 +169,7 @@ def test_cuquantum_s_slices_are_used(monkeypatch):
         cuquantum, "search", lambda *a: found.append(search(*a)) or found[0]
     )
     network = parsing.to_network(parsing.split_arguments(subscripts)[0], tuple(shapes))
-    parts = dict(schedule.schedule(network, "cuquantum", 6**5).parts)
+    parts = schedule.schedule(network, "cuquantum", 6**5).parts
     ((_, suggested),) = found
     assert parts
     assert parts.keys() <= suggested.keys()

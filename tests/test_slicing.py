@@ -16,6 +16,7 @@ from tests.helpers import (
     MIB,
     abstract,
     assert_close,
+    equations,
     operands,
     primitives,
     reference,
@@ -25,7 +26,7 @@ from tests.helpers import (
 
 def random_network(seed):
     rng = random.Random(seed)
-    extents = {mode: rng.choice([1, 2, 3, 4, 6]) for mode in "abcdefg"}
+    extents = {mode: rng.choice([1, 2, 3, 4, 5, 6, 7]) for mode in "abcdefg"}
     terms = [
         "".join(rng.choices("abcdefg", k=rng.randint(0, 4)))
         for _ in range(rng.randint(2, 6))
@@ -210,3 +211,84 @@ def test_a_limit_that_cannot_be_met_names_the_least_that_can():
 def test_a_limit_must_be_a_number_of_bytes(limit, error):
     with pytest.raises(error, match="max_intermediate_bytes must be a whole number"):
         contract("i,i", np.ones(2), np.ones(2), max_intermediate_bytes=limit)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "long", "prime", "power", "limit"),
+    [
+        ("awb,bstc,wxus,xyvt,dyc->auvd", "abcd", 509, 512, 8 * MIB),
+        ("ij,ik,il,jk,jl,kl->", "ijkl", 1021, 1024, MIB),
+    ],
+)
+def test_a_prime_extent_takes_as_few_slices_as_a_power_of_two(
+    subscripts, long, prime, power, limit
+):
+    def slices(n):
+        extents = dict.fromkeys("wxy", 5) | dict.fromkeys(long, n)
+        terms = subscripts.partition("->")[0].split(",")
+        types = [abstract([extents.get(mode, 2) for mode in term]) for term in terms]
+        report = explain(subscripts, *types, max_intermediate_bytes=limit)
+        assert report.largest_intermediate_bytes <= limit
+        return report.slices
+
+    assert 1 < slices(prime) <= slices(power) <= (4 if prime == 509 else 8192)
+
+
+@pytest.mark.parametrize("dtype", ["complex128", "bfloat16", "int32", "bool"])
+@pytest.mark.parametrize("output", ["", "ij", "lk"])
+def test_ragged_slices(dtype, output):
+    subscripts = f"ij,ik,il,jk,jl,kll->{output}"
+    arrays = operands([(7, 11), (7, 13), (7, 5), (11, 13), (11, 5), (13, 5, 5)], dtype)
+    limit = 100 * arrays[0].itemsize
+    sliced = functools.partial(contract, subscripts, max_intermediate_bytes=limit)
+    assert 1 < explain(subscripts, *arrays, max_intermediate_bytes=limit).slices < 35
+    whole = functools.partial(contract, subscripts)
+    if dtype == "complex128":
+        sliced, whole = with_gradients(sliced), with_gradients(whole)
+    assert_close(sliced(*arrays), whole(*arrays), 0.1 if dtype == "bfloat16" else None)
+
+
+@pytest.mark.parametrize("operand", range(3))
+def test_an_infinity_stays_one_in_ragged_slices(operand):
+    function = functools.partial(contract, "ab,bc,ca->", optimize=False)
+    assert (
+        explain("ab,bc,ca->", *[np.eye(7)] * 3, max_intermediate_bytes=128).slices == 4
+    )
+    for place in range(7):
+        arrays = [np.ones((7, 7)) for _ in range(3)]
+        arrays[operand][place, place] = np.inf
+        assert function(*arrays, max_intermediate_bytes=128) == np.inf
+
+
+def test_ragged_slices_on_a_mesh():
+    arrays = operands([(8, 13), (13, 11), (11, 7), (7, 13)])
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))):
+        rows = jax.device_put(arrays[0], jax.P("x", None))
+        result = contract(
+            "ab,bc,cd,de->ae", rows, *arrays[1:], max_intermediate_bytes=8 * 16
+        )
+    assert_close(result, reference("ab,bc,cd,de->ae", *arrays))
+
+
+# Each pair of small matrices has a product of 16 elements that no slice of z changes.
+HOISTING = "ab,bc,de,ef,za,zc,zd,zf->", [(4, 4)] * 4 + [(64, 4)] * 4
+HOISTING_PATH = [(0, 1), (0, 1), (0, 4), (0, 4), (0, 2), (0, 2), (0, 1)]
+
+
+@pytest.mark.parametrize(("elements", "hoisted"), [(32, 2), (16, 1)])
+def test_steps_that_no_slice_changes_run_once_if_there_is_room(elements, hoisted):
+    subscripts, shapes = HOISTING
+    arrays = operands(shapes)
+    keywords = {"optimize": HOISTING_PATH, "max_intermediate_bytes": 8 * elements}
+    sliced = functools.partial(contract, subscripts, **keywords)
+    report = explain(subscripts, *arrays, **keywords)
+    assert sum("runs once" in step.reason for step in report.steps) == hoisted
+    repeated = (2 - hoisted) * (report.slices - 1) * report.steps[0].flops
+    assert report.flops == report.unsliced_flops + repeated
+
+    (loop,) = (e for e in equations(sliced, *arrays) if e.primitive.name == "scan")
+    assert str(loop.params["jaxpr"]).count("cutensor_contract") == 7 - hoisted
+    assert_close(
+        with_gradients(sliced)(*arrays),
+        with_gradients(functools.partial(jnp.einsum, subscripts))(*arrays),
+    )

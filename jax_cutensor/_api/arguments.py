@@ -1,6 +1,5 @@
 """Checks the arguments of `contract`, and reduces them to one hashable value."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,29 +11,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jax_cutensor import _meshes, _precision
-from jax_cutensor._network import parsing, paths, slicing
+from jax_cutensor._network import evaluation, parsing, paths, slicing
+from jax_cutensor._network.request import Request
 from jax_cutensor._network.schedule import Schedule, schedule
 from jax_cutensor._options import whole_bytes
 from jax_cutensor.sparse import BlockSparse
-
-MOST_ELEMENTS = 2**58  # XLA counts an array's bytes in a signed 64-bit integer.
-
-
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """All that `contract` was asked, but for the operands' values and types."""
-
-    schedule: Schedule
-    conjugate: tuple[bool, ...]
-    precision: _precision.Precision
-    preferred_dtype: str | None  # A name, because NumPy holds that float64 == None.
-    out_sharding: NamedSharding | None
-
-    @property
-    def leaves_shardings_to_xla(self) -> bool:
-        """Nothing says how to shard slices, or what comes before an `out_sharding`."""
-        has_intermediates = len(self.schedule.steps) > 1
-        return bool(self.schedule.parts or (has_intermediates and self.out_sharding))
 
 
 def read(
@@ -46,15 +27,18 @@ def read(
     out_sharding: NamedSharding | PartitionSpec | None,
     conjugate: Sequence[bool] | None,
     max_intermediate_bytes: int | None,
+    strip_exponent: bool,
 ) -> tuple[Request, list[Any]]:
     expression, given = parsing.split_arguments(*arguments)
     operands = [_operand(value, index) for index, value in enumerate(given)]
     network = parsing.to_network(expression, tuple(map(np.shape, operands)))
     preferred_dtype = _preferred_dtype(preferred_element_type)
+    if not isinstance(strip_exponent, bool | np.bool_):
+        raise TypeError(f"strip_exponent must be a bool, but is {strip_exponent!r}.")
     if max_intermediate_bytes is None:
         planned = schedule(network, optimize)
     else:
-        itemsize = _widest_itemsize(operands, preferred_dtype)
+        itemsize = widest_itemsize(operands, preferred_dtype, strip_exponent)
         planned = _sliced(network, optimize, max_intermediate_bytes, itemsize, operands)
     request = Request(
         schedule=planned,
@@ -62,36 +46,19 @@ def read(
         precision=_precision.parse(precision),
         preferred_dtype=preferred_dtype,
         out_sharding=_out_sharding(out_sharding),
+        strip_exponent=bool(strip_exponent),
     )
     return request, operands
 
 
-def require_addressable(planned: Schedule) -> None:
-    """Refuses what no memory could hold. `explain` may still say what it would cost."""
-    network = planned.network
-    if not network.is_static:
-        return
-
-    def require(name: str, modes: str, extents: dict[str, int], advice: str) -> None:
-        if (size := slicing.size(modes, extents, {})) > MOST_ELEMENTS:
-            raise ValueError(
-                f"{name} would have {len(modes)} axes and 2^{math.log2(size):.1f} "
-                f"elements, but the limit is 2^{math.log2(MOST_ELEMENTS):.0f}. {advice}"
-            )
-
-    advice = "Check the output's labels."
-    require("The result", network.output, dict(network.extents), advice)
-    advice = "Give a better path with optimize=, or set max_intermediate_bytes."
-    extents = planned.slice_extents
-    for step in planned.steps:
-        require("An intermediate", step.subscripts.out, extents, advice)
-
-
-def _widest_itemsize(operands: Sequence[Any], preferred_dtype: str | None) -> int:
+def widest_itemsize(
+    operands: Sequence[Any], preferred_dtype: str | None, strip_exponent: bool
+) -> int:
     """Of any intermediate. An operand keeps its own width until it meets another."""
     dtype = jax.dtypes.canonicalize_dtype(
         preferred_dtype or jax.dtypes.result_type(*operands)
     )
+    dtype = evaluation.working_type(np.dtype(dtype), strip_exponent)
     types = [jax.typeof(operand) for operand in operands]
     return max([dtype.itemsize, *(t.dtype.itemsize for t in types if not t.weak_type)])
 

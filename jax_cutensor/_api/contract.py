@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import jax
 from jax import lax
@@ -12,9 +12,40 @@ from jax.typing import DTypeLike
 
 from jax_cutensor import _compat, _meshes
 from jax_cutensor._api import arguments
-from jax_cutensor._api.evaluation import evaluate
-from jax_cutensor._api.slices import evaluate_in_slices
+from jax_cutensor._network import memory
+from jax_cutensor._network.evaluation import Evaluator, Result
 from jax_cutensor._network.paths import Optimize
+from jax_cutensor._network.request import Request
+from jax_cutensor._network.slices import evaluate_in_slices
+
+
+class _Keywords(TypedDict, total=False):
+    optimize: Optimize
+    precision: lax.PrecisionLike
+    preferred_element_type: DTypeLike | None
+    out_sharding: NamedSharding | PartitionSpec | None
+    conjugate: Sequence[bool] | None
+    max_intermediate_bytes: int | None
+
+
+@overload
+def contract(
+    subscripts: Any,
+    /,
+    *operands: Any,
+    strip_exponent: Literal[False] = False,
+    **keywords: Unpack[_Keywords],
+) -> jax.Array: ...
+
+
+@overload
+def contract(
+    subscripts: Any,
+    /,
+    *operands: Any,
+    strip_exponent: Literal[True],
+    **keywords: Unpack[_Keywords],
+) -> tuple[jax.Array, jax.Array]: ...
 
 
 def contract(
@@ -27,16 +58,18 @@ def contract(
     out_sharding: NamedSharding | PartitionSpec | None = None,
     conjugate: Sequence[bool] | None = None,
     max_intermediate_bytes: int | None = None,
-) -> jax.Array:
+    strip_exponent: bool = False,
+) -> Result:
     """Einstein summation, as `jax.numpy.einsum`, with each pair on its fastest route.
 
     Args:
       subscripts: a string such as `"ij,jk->ik"`. Or the first operand, if operands
         alternate with lists of labels: `contract(a, [0, 1], b, [1, 2], [0, 2])`.
       *operands: arrays or scalars, of any mix of dtypes.
-      optimize: how to order the pairwise steps. The name of an opt_einsum algorithm,
-        `"cuquantum"`, an optimiser of opt_einsum's or cotengra's, a path, `True` for
-        `"optimal"` or `False` for no search.
+      optimize: how to order the pairwise steps. `"auto"` searches for the path that
+        takes least time. Otherwise the name of an opt_einsum algorithm, `"cuquantum"`,
+        an optimiser of opt_einsum's or cotengra's, a tree of cotengra's, a path, `True`
+        for `"optimal"` or `False` for no search.
       precision: as in `jax.lax.dot_general`. By default, float32 and complex64 may be
         multiplied in TF32 on a GPU. `"highest"` forbids that.
       preferred_element_type: the result's dtype, by default the operands' promoted one.
@@ -45,9 +78,14 @@ def contract(
         as it is read, which saves the copy that `x.conj()` makes.
       max_intermediate_bytes: a bound on each intermediate, per example under `vmap`.
         It is met by evaluating the network in slices, at the cost of more arithmetic.
+      strip_exponent: whether to rescale after each step, so that the network's value
+        may lie outside the range of floats.
 
     Returns:
       An array with the shape, dtype and weak type that `jax.numpy.einsum` gives.
+      With `strip_exponent`, the pair `(mantissa, exponent)`, which stands for
+      `mantissa * 10**exponent`. The exponent is a whole-valued scalar with no
+      derivative.
 
     Raises:
       ValueError, TypeError: if the subscripts, operands and keywords do not agree, or
@@ -61,34 +99,38 @@ def contract(
         out_sharding=out_sharding,
         conjugate=conjugate,
         max_intermediate_bytes=max_intermediate_bytes,
+        strip_exponent=strip_exponent,
     )
-    result: jax.Array = _contract(request, *arrays)
+    result: Result = _contract(request, *arrays)
     return result
 
 
 # An eager call then runs one cached executable, and a traced call is traced once.
 @functools.partial(jax.jit, static_argnums=0, inline=_compat.INLINE)
-def _contract(request: arguments.Request, *operands: jax.Array) -> jax.Array:
-    arguments.require_addressable(request.schedule)
+def _contract(request: Request, *operands: jax.Array) -> Result:
     sharding = request.out_sharding
     with _meshes.on_their_mesh(*operands, out_sharding=sharding):
-        if request.schedule.parts and sharding is None:
+        itemsize = arguments.widest_itemsize(
+            operands, request.preferred_dtype, request.strip_exponent
+        )
+        memory.check(request.schedule, itemsize)
+        if request.schedule.cuts and sharding is None:
             sharding = _explicit_sharding(request, operands)
         if sharding is None or not request.leaves_shardings_to_xla:
             return evaluate_in_slices(request, *operands)
         request = dataclasses.replace(request, out_sharding=None)
         evaluate_all = functools.partial(evaluate_in_slices, request)
-        return _meshes.with_auto_axes(evaluate_all, sharding)(*operands)
+        # An exponent is a scalar, which every device holds.
+        others = [sharding.update(spec=jax.P())] * request.strip_exponent
+        return _meshes.with_auto_axes(evaluate_all, sharding, *others)(*operands)
 
 
 def _explicit_sharding(
-    request: arguments.Request, operands: Sequence[jax.Array]
+    request: Request, operands: Sequence[jax.Array]
 ) -> NamedSharding | None:
     """The one that the result would have without slicing, if any operand has one."""
     if not any(any(jax.typeof(x).sharding.spec.partitions) for x in operands):
         return None
-    (result,) = jax.make_jaxpr(functools.partial(evaluate, request))(
-        *operands
-    ).out_avals
+    result, *_ = jax.make_jaxpr(Evaluator(request, operands).whole)(operands).out_avals
     sharding: NamedSharding = result.sharding
     return sharding

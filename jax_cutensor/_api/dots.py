@@ -103,7 +103,8 @@ def _dot(
     **keywords: Any,
 ) -> jax.Array:
     subscripts = Subscripts.of_dot(np.ndim(lhs), np.ndim(rhs), dimension_numbers)
-    return contract(str(subscripts), lhs, rhs, **keywords)
+    result: jax.Array = contract(str(subscripts), lhs, rhs, **keywords)
+    return result
 
 
 def _summed_axes(axes: Any, a: Shape, b: Shape) -> tuple[Sequence[int], Sequence[int]]:

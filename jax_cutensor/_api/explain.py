@@ -1,7 +1,6 @@
 """`explain`: traces a contraction, and asks for each step what lowering would."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,9 +10,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jax_cutensor import _dtypes
-from jax_cutensor._api import arguments, evaluation, placement
+from jax_cutensor._api import arguments, placement
 from jax_cutensor._api.explanation import Explanation, Step
+from jax_cutensor._network import evaluation, memory
 from jax_cutensor._network.paths import Optimize
+from jax_cutensor._network.request import Request
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._routes import xla
 from jax_cutensor._selection.choice import choose
@@ -30,6 +31,7 @@ def explain(
     out_sharding: NamedSharding | PartitionSpec | None = None,
     conjugate: Sequence[bool] | None = None,
     max_intermediate_bytes: int | None = None,
+    strip_exponent: bool = False,
 ) -> Explanation:
     """Says how `contract` would run with these arguments, and why.
 
@@ -48,40 +50,46 @@ def explain(
         out_sharding=out_sharding,
         conjugate=conjugate,
         max_intermediate_bytes=max_intermediate_bytes,
+        strip_exponent=strip_exponent,
     )
     schedule = request.schedule
     if not schedule.network.is_static:
         raise ValueError(
             "explain needs concrete shapes, but some extents are symbolic."
         )
-    work = _trace(request, arrays, schedule.slice_extents)
-    pairs = [item for item in work if isinstance(item, Pair)]
+    work = _trace(request, arrays, schedule.widths)
+    pairs = [item for item in work.values() if isinstance(item, Pair)]
     shards = iter(placement.shards(request, arrays, pairs))
-    steps = tuple(
-        _pair_step(item, next(shards))
-        if isinstance(item, Pair)
-        else _single_step(*item)
-        for item in work
-    )
-    flops = unsliced_flops = schedule.slices * sum(step.flops for step in steps)
-    if schedule.parts:
+    steps, flops = [], 0
+    for number, item in work.items():
+        if isinstance(item, Pair):
+            step = _pair_step(item, next(shards))
+        else:
+            step = _single_step(*item)
+        if number in schedule.hoisted:
+            reason = f"{step.reason}; it runs once, before the slices"
+            step = dataclasses.replace(step, reason=reason)
+        steps.append(step)
+        flops += step.flops * (1 if number in schedule.hoisted else schedule.slices)
+    unsliced_flops = flops
+    if schedule.cuts:
         unsliced_flops = sum(
             item.flops if isinstance(item, Pair) else _single_step(*item).flops
-            for item in _trace(request, arrays, dict(schedule.network.extents))
+            for item in _trace(request, arrays, dict(schedule.network.extents)).values()
         )
     return Explanation(
         flops=flops,
         largest_intermediate_bytes=max((s.result_bytes for s in steps[:-1]), default=0),
         slices=schedule.slices,
-        steps=steps,
+        steps=tuple(steps),
         unsliced_flops=unsliced_flops,
     )
 
 
 def _trace(
-    request: arguments.Request, operands: Sequence[Any], extents: Mapping[str, int]
-) -> list[evaluation.Work]:
-    """The steps, for unsharded operands with these extents."""
+    request: Request, operands: Sequence[Any], extents: Mapping[str, int]
+) -> dict[int, evaluation.Work]:
+    """The numbered steps, for unsharded operands with these extents."""
     types = [
         jax.ShapeDtypeStruct(
             [extents[mode] for mode in modes], aval.dtype, weak_type=aval.weak_type
@@ -90,16 +98,19 @@ def _trace(
             request.schedule.network.inputs, map(jax.typeof, operands), strict=True
         )
     ]
-    work: list[evaluation.Work] = []
+    work: dict[int, evaluation.Work] = {}
     request = dataclasses.replace(request, out_sharding=None)
     jax.eval_shape(
-        functools.partial(evaluation.evaluate, request, observe=work.append), *types
+        lambda *xs: evaluation.Evaluator(request, xs, work.__setitem__).whole(xs),
+        *types,
     )
     return work
 
 
 def _decide(shard: placement.Shard) -> Decision:
     pair, options, target = shard.pair.canonical(), shard.options, shard.target
+    if max(tensor.size for tensor in pair.tensors) > memory.MOST_ELEMENTS:
+        return Decision(xla.Plan(), "no memory could hold it")
     if target.is_imagined and options.route == "auto":
         on_gpu = choose(pair, options, target)
         ruled = f"the rules say {on_gpu.plan.route}: {on_gpu.reason}"

@@ -4,6 +4,8 @@ import dataclasses
 import html
 import re
 
+from jax_cutensor._units import in_bytes, rounded
+
 
 @dataclasses.dataclass(frozen=True)
 class Step:
@@ -36,7 +38,8 @@ class Explanation:
 
     Attributes:
       largest_intermediate_bytes: of any step's result but the last.
-      slices: how many times the steps are run. `flops` counts every run.
+      slices: how many times the steps are run. `flops` counts every run. A step that
+        no slice changes may run only once, and its `reason` then says so.
       unsliced_flops: what the same path would take with no limit on intermediates.
     """
 
@@ -65,13 +68,11 @@ class Explanation:
         return f"<table><caption>{self._totals()}</caption>{rows}</table>"
 
     def _totals(self) -> str:
-        largest = _size(self.largest_intermediate_bytes)
-        text = f"{self.flops:.3g} FLOPs in all; the largest intermediate is {largest}"
+        flops, largest = rounded(self.flops), in_bytes(self.largest_intermediate_bytes)
+        text = f"{flops} FLOPs in all; the largest intermediate is {largest}"
         if self.slices > 1:
-            cost = self.flops / max(self.unsliced_flops, 1)
-            text += (
-                f"; {self.slices} slices, at {cost:.3g} times the FLOPs of no slicing"
-            )
+            cost = rounded(self.flops, max(self.unsliced_flops, 1))
+            text += f"; {self.slices} slices, at {cost} times the FLOPs of no slicing"
         return text
 
     def _rows(self) -> list[tuple[str, ...]]:
@@ -80,8 +81,8 @@ class Explanation:
             (
                 step.subscripts,
                 " ".join(step.operands),
-                f"{step.flops:.3g}",
-                *map(_size, (step.bytes, step.result_bytes, step.workspace_bytes)),
+                rounded(step.flops),
+                *map(in_bytes, (step.bytes, step.result_bytes, step.workspace_bytes)),
                 step.arithmetic,
                 step.route,
                 _best_times(step.timings_ms),
@@ -89,12 +90,6 @@ class Explanation:
             )
             for step in self.steps
         ]
-
-
-def _size(count: int) -> str:
-    units = ("B", "KiB", "MiB", "GiB", "TiB")
-    power = min(max(count.bit_length() - 1, 0) // 10, len(units) - 1)
-    return f"{count / 1024**power:.4g} {units[power]}"
 
 
 def _best_times(timings_ms: dict[str, float]) -> str:

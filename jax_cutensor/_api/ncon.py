@@ -1,20 +1,53 @@
 """`ncon`, the network notation of tensor-network codes."""
 
 import collections
+import functools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, overload
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from jax_cutensor._api.contract import contract
+from jax_cutensor._network import paths
+
+# For each label, the tensor's index and the size of each axis that has it.
+_Legs = Mapping[int, Sequence[tuple[int, int]]]
+
+
+@overload
+def ncon(
+    tensors: Sequence[ArrayLike],
+    labels: Sequence[Sequence[int]],
+    order: Sequence[int] | None = None,
+    forder: Sequence[int] | None = None,
+    *,
+    strip_exponent: Literal[True],
+    **keywords: Any,
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+@overload
+def ncon(
+    tensors: Sequence[ArrayLike],
+    labels: Sequence[Sequence[int]],
+    order: Sequence[int] | None = None,
+    forder: Sequence[int] | None = None,
+    *,
+    strip_exponent: Literal[False] = False,
+    **keywords: Any,
+) -> jax.Array: ...
 
 
 def ncon(
-    tensors: Sequence[ArrayLike], labels: Sequence[Sequence[int]], **keywords: Any
-) -> jax.Array:
+    tensors: Sequence[ArrayLike],
+    labels: Sequence[Sequence[int]],
+    order: Sequence[int] | None = None,
+    forder: Sequence[int] | None = None,
+    **keywords: Any,
+) -> Any:
     """Contracts a network whose legs are numbered.
 
     `ncon([a, b], [[-1, 1], [1, -2]])` is the matrix product of `a` and `b`.
@@ -24,8 +57,13 @@ def ncon(
       labels: for each tensor, an integer for each axis. A positive label is on two
         axes, which are summed over: a trace, if they are of one tensor. The labels
         -1, -2, ... are on one axis each, and are the result's axes in that order.
-      **keywords: those of `contract`. The order of the steps comes from `optimize`,
-        and not from the positive labels.
+      order: all the positive labels, in the order in which to sum them. By default a
+        search finds the path, and it is never worse than that of the rising labels.
+      forder: all the negative labels, in the order of the result's axes.
+      **keywords: those of `contract`.
+
+    Returns:
+      An array, or a mantissa and an exponent under `strip_exponent=True`.
 
     Raises:
       ValueError, TypeError: if the labels break these rules or do not fit the tensors.
@@ -53,11 +91,67 @@ def ncon(
         _check_leg(label, ends)
 
     output = sorted((label for label in legs if label < 0), reverse=True)
-    if output and output[-1] != -len(output):
+    if forder is not None:
+        output = _read_order("forder", forder, "negative", output)
+    elif output and output[-1] != -len(output):
         raise ValueError(
-            f"The negative labels must be -1, -2, ... with no gap, but are {output}."
+            f"The negative labels must be -1, -2, ... with no gap, but are {output}. "
+            "To order other labels, pass forder."
         )
+
+    summed = sorted(label for label in legs if label > 0)
+    is_auto = paths.hashable(keywords.get("optimize")) == paths.Auto()
+    if order is not None:
+        if not is_auto:
+            raise ValueError("order and optimize each give a path. Pass only one.")
+        summed = _read_order("order", order, "positive", summed)
+    if is_auto:
+        pairs = _in_order_of(summed, legs, len(tensors))
+        path = paths.Auto((pairs,)) if order is None else paths.Order(pairs)
+        keywords["optimize"] = path
     return contract(*arguments, output, **keywords)
+
+
+def _read_order(name: str, given: Any, kind: str, labels: list[int]) -> list[int]:
+    try:
+        order = [operator.index(label) for label in given]
+    except TypeError:
+        raise TypeError(
+            f"{name} must be a sequence of integers, but is {given!r}."
+        ) from None
+    counts, wanted = collections.Counter(order), collections.Counter(labels)
+    if counts != wanted:
+        raise ValueError(
+            f"{name} must list each {kind} label once. It lacks "
+            f"{sorted(wanted - counts)}, and has {sorted(counts - wanted)} too many."
+        )
+    return order
+
+
+def _in_order_of(summed: Sequence[int], legs: _Legs, count: int) -> paths.Pairs:
+    """Each label in turn joins its two tensors. Outer products come last."""
+    joined_into = list(range(count))
+    pairs = []
+
+    def holder(tensor: int) -> int:
+        while joined_into[tensor] != tensor:
+            # Skipping a generation keeps later walks short.
+            joined_into[tensor] = joined_into[joined_into[tensor]]
+            tensor = joined_into[tensor]
+        return tensor
+
+    def join(lhs: int, rhs: int) -> int:
+        pairs.append((lhs, rhs))
+        joined_into[lhs] = joined_into[rhs] = product = len(joined_into)
+        joined_into.append(product)
+        return product
+
+    for label in summed:
+        lhs, rhs = sorted(holder(tensor) for tensor, _ in legs[label])
+        if lhs != rhs:
+            join(lhs, rhs)
+    functools.reduce(join, list(dict.fromkeys(map(holder, range(count)))))
+    return tuple(pairs)
 
 
 def _read_labels(labels: Any, shape: tuple[int, ...], index: int) -> list[int]:
@@ -85,10 +179,12 @@ def _check_leg(label: int, ends: Sequence[tuple[int, int]]) -> None:
             "of the output at -1."
         )
     if len(ends) != (2 if label > 0 else 1):
+        pattern = "a hyper-edge" if len(ends) > 1 else "a sum over one axis"
         raise ValueError(
             f"Label {label} appears {len(ends)} time(s), in tensor(s) {owners}. A "
-            "positive label must appear twice and a negative one once. For other "
-            "patterns, use contract."
+            "positive label must appear twice and a negative one once. For "
+            f"{pattern if label > 0 else 'a batch label'}, use contract, which takes "
+            "the same labels: contract(a, a_labels, b, b_labels, ..., output_labels)."
         )
     if sizes[0] != sizes[-1]:  # `contract` would broadcast an axis of size 1.
         raise ValueError(

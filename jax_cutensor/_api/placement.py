@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jax_cutensor import _meshes, _shim
-from jax_cutensor._api.arguments import Request
+from jax_cutensor._network.request import Request
 from jax_cutensor._options import Options, current_options
 from jax_cutensor._pair import Pair
 from jax_cutensor._primitive import auto_axes, explicit_axes, partition

@@ -1,1 +1,1 @@
-"""From subscripts and shapes to a list of pairwise steps."""
+"""From subscripts and operands to pairwise steps, and their evaluation."""

@@ -3,11 +3,13 @@
 import collections
 import dataclasses
 import functools
+import heapq
 import math
 from collections.abc import Mapping
 
 from jax_cutensor._network import ordering, paths, slicing
 from jax_cutensor._network.parsing import Network
+from jax_cutensor._network.search import Pairs
 from jax_cutensor._pair import Subscripts
 
 
@@ -19,6 +21,11 @@ class Step:
     rhs: int
     subscripts: Subscripts
 
+    @property
+    def modes(self) -> str:
+        """All that it loops over."""
+        return "".join(dict.fromkeys(self.subscripts.lhs + self.subscripts.rhs))
+
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
@@ -28,23 +35,45 @@ class Schedule:
       reduced: each operand's modes, once its diagonals are taken and the modes that
         are its alone are summed.
       most_elements: the limit on an intermediate, if there is one.
-      parts: each mode that is sliced to meet it, with the number of its parts.
+      cuts: each mode that is sliced, with its width in one slice.
+      hoisted: the tensors that are made once, before the loop over the slices.
     """
 
     network: Network
     reduced: tuple[str, ...]
     steps: tuple[Step, ...]
     most_elements: int | None = None
-    parts: tuple[tuple[str, int], ...] = ()
+    cuts: tuple[tuple[str, int], ...] = ()
+    hoisted: frozenset[int] = frozenset()
+
+    @functools.cached_property
+    def widths(self) -> dict[str, int]:
+        """Each mode's extent within one slice."""
+        return dict(self.network.extents + self.cuts)
+
+    @functools.cached_property
+    def parts(self) -> dict[str, int]:
+        return slicing.parts(dict(self.network.extents), dict(self.cuts))
 
     @property
     def slices(self) -> int:
-        return math.prod(count for _, count in self.parts)
+        return math.prod(self.parts.values())
+
+    @functools.cached_property
+    def tensors(self) -> tuple[str, ...]:
+        """The modes of the reduced operands, and then those of each step's result."""
+        return (*self.reduced, *(step.subscripts.out for step in self.steps))
 
     @property
-    def slice_extents(self) -> dict[str, int]:
-        parts = dict(self.parts)
-        return {m: n // parts[m] if m in parts else n for m, n in self.network.extents}
+    def numbered_steps(self) -> dict[int, Step]:
+        """Each step, under the number of its result."""
+        return dict(enumerate(self.steps, len(self.reduced)))
+
+    @property
+    def intermediates(self) -> dict[int, str]:
+        """The tensors that are neither an operand as it was given, nor the result."""
+        inputs, made = self.network.inputs, enumerate(self.tensors[:-1])
+        return {n: modes for n, modes in made if n >= len(inputs) or modes != inputs[n]}
 
 
 def schedule(
@@ -66,22 +95,16 @@ def _schedule(
     shards: tuple[tuple[str, int], ...],
 ) -> Schedule:
     slices_too = optimize == "cuquantum"  # Other paths do not depend on the limit.
-    path, suggested = paths.find(
-        network, optimize, most_elements if slices_too else None
-    )
-    plain = _steps(network, path)
-    extents = paths.nominal_extents(network)
-    if most_elements is not None and 0 not in dict(network.extents).values():
-        parts = _parts(plain, extents, most_elements, suggested, dict(shards))
-        plain = dataclasses.replace(
-            plain, most_elements=most_elements, parts=tuple(parts.items())
-        )
-        extents = plain.slice_extents
-    return dataclasses.replace(plain, steps=_reordered(plain, extents))
+    order = paths.find(network, optimize, most_elements if slices_too else None)
+    plain = _steps(network, order.pairs)
+    is_empty = 0 in dict(network.extents).values()
+    if (most_elements is not None or order.sliced) and not is_empty:
+        plain = _sliced(plain, order, most_elements, dict(shards))
+    widths = paths.nominal_extents(network) | dict(plain.cuts)
+    return dataclasses.replace(plain, steps=_reordered(plain, widths))
 
 
-def _steps(network: Network, path: paths.Path) -> Schedule:
-    pairs = list(paths.pairs(path, len(network.inputs)))
+def _steps(network: Network, pairs: Pairs) -> Schedule:
     if not pairs:
         return Schedule(network, (network.output,), ())
 
@@ -108,24 +131,72 @@ def _steps(network: Network, path: paths.Path) -> Schedule:
     return Schedule(network, reduced, tuple(steps))
 
 
-def _parts(
+def _sliced(
     plain: Schedule,
-    extents: Mapping[str, int],
-    most_elements: int,
-    suggested: slicing.Parts,
+    order: paths.Order,
+    most_elements: int | None,
     shards: Mapping[str, int],
-) -> dict[str, int]:
-    operands = zip(plain.network.inputs, plain.reduced, strict=True)
-    made = [kept for modes, kept in operands if kept != modes]
-    made += [step.subscripts.out for step in plain.steps]
-    loops = [
-        "".join(dict.fromkeys(step.subscripts.lhs + step.subscripts.rhs))
-        for step in plain.steps
-    ]
-    loops.append(plain.network.output)  # Each part of a sum adds to the whole result.
-    return slicing.choose_parts(
-        made[:-1], loops, extents, most_elements, suggested, shards
+) -> Schedule:
+    network, intermediates = plain.network, list(plain.intermediates.values())
+    if not network.is_static:
+        raise ValueError("Slices need concrete shapes, but some are symbolic.")
+    extents = dict(network.extents)
+    widest = extents | dict.fromkeys(order.sliced, 1)
+    if (count := slicing.size(set(order.sliced), extents)) > slicing.MOST_SLICES:
+        raise ValueError(
+            f"optimize= asks for 2^{math.log2(count):.1f} slices, but the limit is "
+            f"{slicing.MOST_SLICES}."
+        )
+    if most_elements is None:  # The optimiser's slices imply a limit.
+        most_elements = max((slicing.size(x, widest) for x in intermediates), default=0)
+    widths = slicing.choose_widths(
+        intermediates,
+        # Each part of a sum adds to the whole result, which is one more loop.
+        [*(step.modes for step in plain.steps), network.output],
+        extents,
+        most_elements,
+        widest=widest,
+        suggested=dict(order.suggested),
+        shards=shards,
     )
+    cuts = tuple((mode, widths[mode]) for mode in slicing.parts(extents, widths))
+    plain = dataclasses.replace(plain, most_elements=most_elements, cuts=cuts)
+    return dataclasses.replace(plain, hoisted=_hoisted(plain, most_elements))
+
+
+def _hoisted(plain: Schedule, room: int) -> frozenset[int]:
+    """Tensors that no slice changes. Those that the loop reads must share `room`."""
+    if not plain.cuts:
+        return frozenset()
+    steps, widths = plain.numbered_steps, plain.widths
+    # For each tensor that no slice changes, the work that it takes from the operands.
+    work = {
+        number: slicing.size(set(modes), widths) * (modes != plain.reduced[number])
+        for number, modes in enumerate(plain.network.inputs)
+        if plain.parts.keys().isdisjoint(modes)
+    }
+    read = dict.fromkeys(work)
+    for number, step in steps.items():
+        if step.lhs in work and step.rhs in work:
+            own = slicing.size(step.modes, widths)
+            work[number], read[number] = own + work[step.lhs] + work[step.rhs], None
+            del read[step.lhs], read[step.rhs]
+
+    sizes = {n: slicing.size(x, widths) for n, x in plain.intermediates.items()}
+    queue = sorted((-work[number], number) for number in read)
+    hoisted: list[int] = []
+    while queue:
+        _, number = heapq.heappop(queue)
+        if sizes.get(number, 0) <= room:
+            room -= sizes.get(number, 0)
+            hoisted.append(number)
+        elif number in steps:  # The tensors that it is made of may still fit.
+            for factor in steps[number].lhs, steps[number].rhs:
+                heapq.heappush(queue, (-work[factor], factor))
+    for number in hoisted:  # The list grows, until it holds all that these are made of.
+        if number in steps:
+            hoisted += steps[number].lhs, steps[number].rhs
+    return frozenset(hoisted)
 
 
 def _reordered(plain: Schedule, extents: Mapping[str, int]) -> tuple[Step, ...]:
@@ -133,9 +204,8 @@ def _reordered(plain: Schedule, extents: Mapping[str, int]) -> tuple[Step, ...]:
     consumers = {
         tensor: step for step in plain.steps for tensor in (step.lhs, step.rhs)
     }
-    tensors = [*plain.reduced, *(step.subscripts.out for step in plain.steps)]
-    steps = []
-    for index, step in enumerate(plain.steps, len(plain.reduced)):
+    tensors, steps = list(plain.tensors), []
+    for index, step in plain.numbered_steps.items():
         subscripts = Subscripts(tensors[step.lhs], tensors[step.rhs], tensors[index])
         if consumer := consumers.get(index):
             other = tensors[consumer.lhs + consumer.rhs - index]

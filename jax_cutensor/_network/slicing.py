@@ -1,12 +1,19 @@
 """Cuts modes into parts, so that no intermediate outgrows a limit."""
 
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from jax_cutensor._integers import ceil_div
 
 MOST_SLICES = 2**30
 
-# For each mode that is sliced, the number of its parts. It divides the extent.
-Parts = Mapping[str, int]
+# Equal parts waste no work. Only a wider gap between divisors is worth a ragged part.
+_WIDEST_GAP = 3
+
+# For each mode, how much of it one slice has. That need not divide the mode's extent.
+Widths: TypeAlias = Mapping[str, int]
 
 
 class LimitTooLowError(ValueError):
@@ -14,87 +21,108 @@ class LimitTooLowError(ValueError):
         self.least_elements = least_elements
 
 
-def size(modes: str, extents: Mapping[str, int], parts: Parts) -> int:
-    return math.prod(extents[mode] // parts.get(mode, 1) for mode in modes)
+def size(modes: Iterable[str], widths: Widths) -> int:
+    return math.prod(widths[mode] for mode in modes)
 
 
-def choose_parts(
+def parts(extents: Mapping[str, int], widths: Widths) -> dict[str, int]:
+    """For each mode that is cut, the number of its parts."""
+    return {m: ceil_div(extents[m], n) for m, n in widths.items() if n != extents[m]}
+
+
+def choose_widths(
     intermediates: Sequence[str],
     steps: Sequence[str],
     extents: Mapping[str, int],
     most_elements: int,
-    suggested: Parts,
+    *,
+    widest: Widths,
+    suggested: Mapping[str, int],
     shards: Mapping[str, int],
 ) -> dict[str, int]:
-    """Parts that meet the limit at little extra work, and from `suggested` if it can.
+    """Widths that meet the limit at little extra work.
 
     Args:
       steps: for each step, all the modes that it loops over.
-      shards: what a mode's parts must stay divisible by, or devices would gather it.
+      widest: the widths that may not be exceeded.
+      suggested: numbers of parts to start from, if they lead to the limit.
+      shards: what a mode's width must stay divisible by, or devices would gather it.
     """
 
-    def largest(parts: Parts) -> int:
-        return max((size(modes, extents, parts) for modes in intermediates), default=0)
+    def largest(widths: Widths) -> int:
+        return max((size(modes, widths) for modes in intermediates), default=0)
 
-    attempts: list[tuple[Parts, Mapping[str, int]]] = [({}, {})]
-    if shards or suggested:
-        attempts.insert(0, ({}, shards) if shards else (suggested, {}))
-    for start, grains in attempts:
-        for parts in _finer_and_finer(intermediates, steps, extents, start, grains):
-            if largest(parts) > most_elements:
+    attempts: list[tuple[Widths, Mapping[str, int]]] = [(widest, {})]
+    if shards:
+        attempts.insert(0, (widest, shards))
+    elif suggested:
+        start = {m: ceil_div(n, suggested.get(m, 1)) for m, n in widest.items()}
+        attempts.insert(0, (start, {}))
+    widths = dict(widest)
+    for first, grains in attempts:
+        for widths in _finer_and_finer(intermediates, steps, extents, first, grains):
+            if largest(widths) > most_elements:
                 continue
             # Later cuts may have made earlier ones needless.
-            for mode in list(parts):
-                for factor in _prime_factors(parts[mode]):
-                    coarser = {**parts, mode: parts[mode] // factor}
-                    if largest(coarser) <= most_elements:
-                        parts = coarser
-            return {mode: count for mode, count in parts.items() if count > 1}
-    raise LimitTooLowError(largest(parts))
+            for mode in parts(widest, widths):
+                widths[mode] = next(
+                    width
+                    for width in (*_ladder(extents[mode], grains.get(mode, 1)), 1)
+                    if width <= widest[mode]
+                    and largest({**widths, mode: width}) <= most_elements
+                )
+            return widths
+    raise LimitTooLowError(largest(widths))
 
 
 def _finer_and_finer(
     intermediates: Sequence[str],
     steps: Sequence[str],
     extents: Mapping[str, int],
-    start: Parts,
+    start: Widths,
     grains: Mapping[str, int],
 ) -> Iterator[dict[str, int]]:
     """Each cut is of a mode of the largest intermediate, whatever the limit."""
-    parts = dict(start)
-    while math.prod(parts.values()) <= MOST_SLICES:
-        yield parts
-        sizes = [size(modes, extents, parts) for modes in intermediates]
-        peak = max(sizes)
-        factors = {
-            mode: _prime_factors(width)[0]
-            for mode in intermediates[sizes.index(peak)]
-            if (width := size(mode, extents, parts) // grains.get(mode, 1)) > 1
-        }
-        if not factors:
-            return
-        work = [size(modes, extents, parts) for modes in steps]
-        prices = {}
-        for mode, factor in factors.items():
+    widths = dict(start)
+    while math.prod(parts(extents, widths).values()) <= MOST_SLICES:
+        yield widths
+        sizes = [size(modes, widths) for modes in intermediates]
+        work = [size(modes, widths) for modes in steps]
+        peak, total, prices = max(sizes), sum(work), {}
+        for mode in intermediates[sizes.index(peak)]:
+            extent, old = extents[mode], widths[mode]
+            narrower = [n for n in _ladder(extent, grains.get(mode, 1)) if n < old]
+            if not narrower:
+                continue
+            new = narrower[0]
             # The steps that lack the mode are repeated for each new part.
             repeated = sum(w for w, m in zip(work, steps, strict=True) if mode not in m)
-            growth = math.log1p((factor - 1) * (repeated / max(sum(work), 1)))
+            after = ceil_div(extent, new) * (repeated * old + (total - repeated) * new)
+            growth = math.log(after / (ceil_div(extent, old) * total * old))
             relieved = sum(
                 (each / peak) ** 2
                 for each, modes in zip(sizes, intermediates, strict=True)
                 if mode in modes
             )
+            price = growth / (relieved * math.log(old / new))
             # Of cuts that repeat nothing, the smallest keeps the products broad.
-            prices[mode] = growth / relieved, factor, -relieved
-        mode = min(prices, key=prices.__getitem__)
-        parts = {**parts, mode: parts.get(mode, 1) * factors[mode]}
+            prices[mode, new] = price, old / new, -relieved
+        if not prices:
+            return
+        mode, new = min(prices, key=prices.__getitem__)
+        widths = {**widths, mode: new}
 
 
-def _prime_factors(number: int) -> list[int]:
-    factors, divisor = [], 2
-    while divisor * divisor <= number:
-        while number % divisor == 0:
-            factors.append(divisor)
-            number //= divisor
-        divisor += 1
-    return [*factors, number] if number > 1 else factors
+@functools.lru_cache(maxsize=1024)
+def _ladder(extent: int, grain: int) -> tuple[int, ...]:
+    """The widths that a mode may be cut to, from its whole extent downwards."""
+    low = [n for n in range(1, math.isqrt(extent) + 1) if extent % n == 0]
+    divisors = sorted({*low, *(extent // n for n in low)}, reverse=True)
+    if grain > 1:
+        return tuple(n for n in divisors if n % grain == 0 or n == extent)
+    widths = [extent]
+    for divisor in divisors[1:]:
+        while widths[-1] > _WIDEST_GAP * divisor:
+            widths.append(ceil_div(widths[-1], 2))
+        widths.append(divisor)
+    return tuple(widths)

@@ -112,10 +112,18 @@ def _abstract_eval(
 ) -> Any:
     pair = to_pair(lhs, rhs, **params)
     lookahead.note(pair, options)  # Only here are derivatives seen before lowering.
-    # Tracing the dot inherits its rules for sharding and for varying axes.
+    weak_type = lhs.weak_type and rhs.weak_type
+    if out_sharding is None and _compat.are_placed_alike(lhs, rhs):
+        return lhs.update(
+            shape=pair.out.shape,
+            dtype=pair.out.dtype,
+            weak_type=weak_type,
+            sharding=lhs.sharding.update(spec=jax.P()),
+        )
+    # Tracing the dot is slow, but inherits its rules for sharding and for varying axes.
     dot = functools.partial(xla.contract, pair, out_sharding=out_sharding)
     (out,) = jax.make_jaxpr(dot)(lhs, rhs).out_avals
-    return out.update(weak_type=lhs.weak_type and rhs.weak_type)
+    return out.update(weak_type=weak_type)
 
 
 def _transpose_lhs(

@@ -8,6 +8,7 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import NamedSharding
 
 from jax_cutensor import _dtypes
@@ -132,15 +133,33 @@ def einsum(
     dtype: DType,
     out_sharding: NamedSharding | None,
 ) -> jax.Array:
-    """Exactly what `jnp.einsum` does with the pair."""
-    return jnp.einsum(
-        str(pair.subscripts),
-        jnp.conj(lhs) if pair.lhs.conjugate else lhs,
-        jnp.conj(rhs) if pair.rhs.conjugate else rhs,
+    """The dot and the transposition that `jnp.einsum` makes, but quicker to trace."""
+    lhs = jnp.conj(lhs) if pair.lhs.conjugate else lhs
+    rhs = jnp.conj(rhs) if pair.rhs.conjugate else rhs
+    left, right, out = pair.subscripts
+    batch, summed = pair.batch_modes, sorted(pair.summed_modes)
+    rows, columns = pair.free_modes
+    modes = batch + rows + columns
+    if modes != out and batch + columns + rows == out:
+        lhs, rhs, left, right, modes = rhs, lhs, right, left, out
+    if out_sharding is not None:
+        spec = out_sharding.spec
+        partitions = [*spec.partitions, *[None] * len(out)]
+        partitions = [partitions[out.index(mode)] for mode in modes]
+        out_sharding = out_sharding.update(spec=spec.update(partitions=partitions))
+    summed_axes, batch_axes = (
+        ([*map(left.index, kind)], [*map(right.index, kind)])
+        for kind in (summed, batch)
+    )
+    product = lax.dot_general(
+        lhs,
+        rhs,
+        (summed_axes, batch_axes),
         precision=pair.precision,
         preferred_element_type=dtype,
         out_sharding=out_sharding,
     )
+    return lax.transpose(product, [*map(modes.index, out)])
 
 
 def contract(
@@ -168,7 +187,7 @@ def _multiply_and_sum(pair: Pair, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         x = jnp.transpose(
             jnp.conj(x) if tensor.conjugate else x, np.argsort(axes).tolist()
         )
-        return jax.lax.broadcast_in_dim(x, shape, sorted(axes))
+        return lax.broadcast_in_dim(x, shape, sorted(axes))
 
     terms = spread(lhs, pair.lhs) * spread(rhs, pair.rhs)
     return cast_result(pair, terms.sum(range(len(pair.out.modes), len(modes))))

@@ -1,0 +1,118 @@
+"""Keeps tensors near 1 in size, and counts what was divided out of them.
+
+Scaling is by powers of two, which loses no digit. Only the final result is converted to
+a power of ten. An exponent is an integer, so it has no derivative.
+"""
+
+import decimal
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_cutensor import _dtypes
+from jax_cutensor._dtypes import DType
+
+_NO_EXPONENT = -(2**30)  # It is below any real one, and differences do not overflow.
+
+# log10(2) * 2**32, as a whole part and a fraction.
+_LOG_WHOLE, _LOG_FRACTION = divmod(decimal.Decimal(2).log10() * 2**32, 1)
+
+
+class Scaled(NamedTuple):
+    """The tensor `value * 2**exponent`. The exponent is `None` if none is stripped."""
+
+    value: jax.Array
+    exponent: jax.Array | None = None
+
+
+def zeros(like: Scaled, dtype: DType) -> Scaled:
+    """The start of a sum of tensors with the shape of `like`."""
+    exponent = None if like.exponent is None else jnp.int32(_NO_EXPONENT)
+    return Scaled(jnp.zeros(like.value.shape, dtype), exponent)
+
+
+@jax.jit
+def normalised(value: jax.Array, *exponents: jax.Array) -> Scaled:
+    """`value * 2**sum(exponents)`, with its largest entry near 1 unless that is 0."""
+    peak, info = _peak(value), jnp.finfo(value.dtype)
+    # Reading the bits compiles far quicker than `frexp`, once for each tensor.
+    bits = lax.bitcast_convert_type(peak, f"int{info.bits}") >> info.nmant
+    shift = bits.astype(np.int32) - (info.maxexp - 1)
+    is_normal = (info.minexp <= shift) & (shift < info.maxexp)
+    shift = _in_range(jnp.where(is_normal, shift, 0), value.dtype)
+    return Scaled(value * _power_of_two(-shift, value.dtype), sum(exponents, shift))
+
+
+def add(total: Scaled, term: Scaled) -> Scaled:
+    if total.exponent is None or term.exponent is None:
+        return Scaled(total.value + term.value)
+    both = Scaled(
+        jnp.stack([_peak(total.value), _peak(term.value)]),
+        jnp.stack([total.exponent, term.exponent]),
+    )
+    factors, exponent = _alignment(both)
+    return Scaled(total.value * factors[0] + term.value * factors[1], exponent)
+
+
+def with_one_exponent(stack: Scaled) -> Scaled:
+    """Rescales tensors that are stacked along the first axis, each with its own."""
+    if stack.exponent is None:
+        return stack
+    value = stack.value
+    factors, exponent = _alignment(Scaled(jax.vmap(_peak)(value), stack.exponent))
+    return Scaled(value * factors.reshape(-1, *[1] * (value.ndim - 1)), exponent)
+
+
+@jax.jit
+def in_decimal(value: jax.Array, exponent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A mantissa whose largest entry is between 1 and 10 in size, and a power of 10."""
+    value, binary = normalised(value, exponent)
+    real = _dtypes.real_part(value.dtype)
+    # A float would round away the fraction of a large exponent's logarithm. An integer
+    # that overflows keeps just that.
+    turns = binary.astype(np.uint32) * np.uint32(_LOG_WHOLE)
+    count = binary.astype(real)
+    fraction = (turns.astype(real) + count * float(_LOG_FRACTION)) * 2.0**-32
+    power = jnp.round(count * float(np.log10(2)) - fraction)
+
+    factor = 10**fraction
+    peak = factor * jnp.max(abs(lax.stop_gradient(value)), initial=0)
+    is_scalable = jnp.isfinite(peak) & (peak > 0)
+    digits = jnp.floor(jnp.log10(jnp.where(is_scalable, peak, 1)))
+    mantissa = value * (factor / 10**digits).astype(value.dtype)
+    return mantissa, power + digits
+
+
+def _peak(value: jax.Array) -> jax.Array:
+    """The largest real or imaginary part. A complex number's size could overflow."""
+    value = lax.stop_gradient(value)
+    if _dtypes.is_complex(value.dtype):
+        value = jnp.maximum(abs(value.real), abs(value.imag))
+    return jnp.max(abs(value), initial=0)
+
+
+def _alignment(peaks: Scaled) -> tuple[jax.Array, jax.Array]:
+    """Factors that bring tensors with these peaks to one exponent, and that one."""
+    assert peaks.exponent is not None
+    # The exponent of a zero means nothing, and must not make the others underflow.
+    highest = jnp.max(jnp.where(peaks.value == 0, _NO_EXPONENT, peaks.exponent))
+    highest = jnp.where(highest == _NO_EXPONENT, jnp.max(peaks.exponent), highest)
+    shifts, dtype = peaks.exponent - highest, peaks.value.dtype
+    factors = _power_of_two(_in_range(shifts, dtype), dtype)
+    return jnp.where(shifts < jnp.finfo(dtype).minexp, 0, factors), highest
+
+
+def _in_range(shift: jax.Array, dtype: DType) -> jax.Array:
+    """Clips it, so that two to this power and its reciprocal are normal numbers."""
+    most = -jnp.finfo(dtype).minexp
+    return jnp.clip(shift, -most, most)
+
+
+def _power_of_two(exponent: jax.Array, dtype: DType) -> jax.Array:
+    """Built from its bits, because a GPU's `pow` is not exact."""
+    info = jnp.finfo(dtype)
+    bits = (exponent + (info.maxexp - 1)).astype(f"int{info.bits}") << info.nmant
+    return lax.bitcast_convert_type(bits, info.dtype).astype(dtype)
