@@ -4,13 +4,15 @@ project(jax_cutensor LANGUAGES CXX)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-# Nothing of NVIDIA's is linked: the shim opens cuTENSOR and the driver at first use.
+# Nothing of NVIDIA's is linked: the shim opens its libraries at first use.
 include(cuda/headers.cmake)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/call.cc
   cuda/contraction.cc
+  cuda/cublas.cc
   cuda/device.cc
+  cuda/emulated.cc
   cuda/geometry.cc
   cuda/handler.cc
   cuda/launch.cc
@@ -20,7 +22,8 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/planned.cc
   cuda/sparse_contraction.cc
   cuda/sparse_plan.cc
-  cuda/stopwatch.cc)
+  cuda/stopwatch.cc
+  cuda/work.cc)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wconversion)
 target_include_directories(_native SYSTEM PRIVATE ${header_folders})

@@ -60,6 +60,8 @@ def prepare(name: str, case: Case, operands: list[jax.Array], precision: str) ->
 def _route_in(program: str) -> str:
     if "@jax_cutensor_kernel" in program:
         return "kernel"
+    if "@jax_cutensor_emulated" in program:
+        return "emulated"
     return "cutensor" if "@jax_cutensor_contract" in program else "xla"
 
 

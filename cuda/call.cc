@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "contraction.h"
+#include "emulated.h"
 #include "geometry.h"
 #include "launch.h"
 #include "plan.h"
@@ -79,6 +80,12 @@ SparseTensor DescribeBlocks(const Call& call, const std::string& role) {
           Values<int32_t>(call, role + "_section_counts"),
           Values<int64_t>(call, role + "_extents"),
           Values<int32_t>(call, role + "_coordinates")};
+}
+
+Matrices DescribeMatrices(ffi::AnyBuffer buffer, std::string_view operation) {
+  auto shape = buffer.dimensions();
+  Require(shape.size() == 3, "a buffer is not a batch of matrices");
+  return {{shape[0], shape[1], shape[2]}, std::string(operation)};
 }
 
 // Beside a real buffer, complex ones are read as real.
@@ -152,6 +159,19 @@ std::shared_ptr<const Work> LaunchFor(const ActiveDevice& device, const Call& ca
   }
   return std::make_shared<Launch>(device, Attribute<std::string_view>(call, "image"),
                                   geometry, grid, swap_operands);
+}
+
+std::shared_ptr<const Work> EmulatedProductFor(const ActiveDevice& device,
+                                               const Call& call) {
+  RequireKnownFormat(call);
+  ffi::DataType type = call.out.element_type();
+  Require(call.lhs.element_type() == type && call.rhs.element_type() == type,
+          "the buffers differ in type");
+  return std::make_shared<EmulatedProduct>(
+      device, TypeNamed(DtypeName(type)),
+      DescribeMatrices(call.lhs, Attribute<std::string_view>(call, "lhs_operation")),
+      DescribeMatrices(call.rhs, Attribute<std::string_view>(call, "rhs_operation")),
+      DescribeMatrices(call.out, "N"), UsableWorkspace(call.workspace.size_bytes()));
 }
 
 }  // namespace jax_cutensor

@@ -23,5 +23,7 @@ struct Call {
 std::shared_ptr<const Work> PlanFor(const ActiveDevice& device, const Call& call);
 std::shared_ptr<const Work> SparsePlanFor(const ActiveDevice& device, const Call& call);
 std::shared_ptr<const Work> LaunchFor(const ActiveDevice& device, const Call& call);
+std::shared_ptr<const Work> EmulatedProductFor(const ActiveDevice& device,
+                                               const Call& call);
 
 }  // namespace jax_cutensor

@@ -3,6 +3,8 @@
 #include <map>
 #include <mutex>
 
+#include "cublas.h"
+
 namespace jax_cutensor {
 namespace {
 
@@ -59,6 +61,15 @@ cutensorHandle_t ActiveDevice::handle() const {
   return handles->Get(ordinal_, [] {
     cutensorHandle_t handle;
     GetCutensor().Create(&handle);
+    return handle;
+  });
+}
+
+void* ActiveDevice::cublas_handle() const {
+  static auto* handles = new PerDevice<Cublas::Object>;
+  return handles->Get(ordinal_, [] {
+    Cublas::Object handle;
+    GetCublas().Create(&handle);
     return handle;
   });
 }

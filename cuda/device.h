@@ -1,4 +1,4 @@
-// A GPU: its context, its attributes and its one cuTENSOR handle.
+// A GPU: its context, its attributes and its one handle for each library.
 
 #pragma once
 
@@ -18,8 +18,9 @@ class ActiveDevice {
 
   int Attribute(CUdevice_attribute attribute) const;
 
-  // Created at first use and never destroyed, so it outlives every plan.
+  // Created at first use and never destroyed, so they outlive every plan.
   cutensorHandle_t handle() const;
+  void* cublas_handle() const;
 
  private:
   int ordinal_;

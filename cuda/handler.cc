@@ -109,6 +109,7 @@ constexpr auto kFitForGraphs = ffi::Traits::kCmdBufferCompatible;
 Stages CutensorStages() { return kStages<PlanFor, kFitForGraphs>; }
 Stages KernelStages() { return kStages<LaunchFor, kFitForGraphs>; }
 Stages SparseStages() { return kStages<SparsePlanFor>; }
+Stages EmulatedStages() { return kStages<EmulatedProductFor, kFitForGraphs>; }
 
 XLA_FFI_TypeId* StateTypeId() { return &CallState::id; }
 

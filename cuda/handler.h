@@ -1,4 +1,4 @@
-// The stages of the three custom calls.
+// The stages of the four custom calls.
 
 #pragma once
 
@@ -13,6 +13,7 @@ struct Stages {
 Stages CutensorStages();
 Stages KernelStages();
 Stages SparseStages();
+Stages EmulatedStages();
 
 // The type of the state that `instantiate` makes, to be registered before the stages.
 XLA_FFI_TypeId* StateTypeId();

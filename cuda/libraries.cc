@@ -6,9 +6,10 @@ namespace jax_cutensor {
 namespace {
 
 constexpr size_t kOldestVersion = 20900;
-constexpr char kMemoryAdvice[] =
-    ". cuTENSOR and the driver need GPU memory outside JAX's pool. If none is left, "
-    "lower XLA_PYTHON_CLIENT_MEM_FRACTION";
+constexpr char kOtherModelAdvice[] =
+    ". The kernel was compiled for another model of GPU, and JAX has reused it here. "
+    "Give each model a process of its own with CUDA_VISIBLE_DEVICES, or call "
+    "jax.clear_caches() between them";
 
 // Runs before other symbols are looked up, as an old library may lack them.
 size_t SupportedVersion(const SharedLibrary& library) {
@@ -58,6 +59,7 @@ void Check(CUresult status, const char* function) {
   std::string message =
       std::string(function) + " returned " + (name ? name : std::to_string(status));
   if (status == CUDA_ERROR_OUT_OF_MEMORY) throw OutOfMemory(message + kMemoryAdvice);
+  if (status == CUDA_ERROR_NO_BINARY_FOR_GPU) message += kOtherModelAdvice;
   throw std::runtime_error(message);
 }
 

@@ -13,15 +13,19 @@
 
 namespace jax_cutensor {
 
-// cuTENSOR is working, but has no kernel for what it was asked.
+// A library is working, but has no kernel for what it was asked.
 class Refused : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// cuTENSOR or the driver could not allocate memory. Later, it may be able to.
+// A library or the driver could not allocate memory. Later, it may be able to.
 class OutOfMemory : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
+
+inline constexpr char kMemoryAdvice[] =
+    ". NVIDIA's libraries need GPU memory outside JAX's pool. If none is left, lower "
+    "XLA_PYTHON_CLIENT_MEM_FRACTION";
 
 // These throw, naming the function and the status, unless the status is success.
 void Check(cutensorStatus_t status, const char* function);

@@ -1,6 +1,7 @@
 // The Python module. jax_cutensor/_native.pyi describes it.
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -12,6 +13,7 @@
 #include "cache.h"
 #include "contraction.h"
 #include "device.h"
+#include "emulated.h"
 #include "handler.h"
 #include "launch.h"
 #include "libraries.h"
@@ -31,6 +33,9 @@ using SparseTuple = std::tuple<std::vector<int32_t>, std::vector<int32_t>,
                                std::vector<int64_t>, std::vector<int32_t>>;
 using PreferenceTuple = std::tuple<std::string, int32_t, uint64_t>;
 using GridTuple = std::tuple<uint32_t, uint32_t, uint32_t, uint32_t>;
+using MatricesTuple = std::tuple<std::array<int64_t, 3>, std::string>;
+using ProductTuple =
+    std::tuple<std::string, MatricesTuple, MatricesTuple, MatricesTuple>;
 using MemoryTuple = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uint64_t>;
 
 Contraction FromTuple(const ContractionTuple& contraction) {
@@ -88,6 +93,34 @@ double TimePlan(int ordinal, const ContractionTuple& contraction,
   return Milliseconds(device, *plan, FromTuple(memory), runs);
 }
 
+size_t LoadCublas(const std::string& path) {
+  return GetCublas(path.c_str()).GetVersion.unchecked();
+}
+
+EmulatedProduct Emulate(const ActiveDevice& device, const ProductTuple& product,
+                        uint64_t buffer_bytes) {
+  auto read = [](const MatricesTuple& matrices) {
+    return Matrices{std::get<0>(matrices), std::get<1>(matrices)};
+  };
+  const auto& [dtype, lhs, rhs, out] = product;
+  return EmulatedProduct(device, TypeNamed(dtype), read(lhs), read(rhs), read(out),
+                         UsableWorkspace(buffer_bytes));
+}
+
+uint64_t RequireEmulated(int ordinal, const ProductTuple& product, uint64_t limit) {
+  auto work = Emulate(ActiveDevice(ordinal), product, limit);
+  if (!work.is_emulated()) throw Refused("cuBLASLt does not emulate it in this room");
+  return work.workspace_bytes();
+}
+
+double TimeEmulated(int ordinal, const ProductTuple& product, const MemoryTuple& memory,
+                    int runs) {
+  ActiveDevice device(ordinal);
+  Memory buffers = FromTuple(memory);
+  return Milliseconds(device, Emulate(device, product, buffers.workspace_bytes),
+                      buffers, runs);
+}
+
 std::string_view View(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 double TimeLaunch(int ordinal, const nb::bytes& image, const nb::bytes& geometry,
@@ -118,6 +151,7 @@ nb::dict Properties(int ordinal) {
   add("minor", CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   add("processors", CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   add("shared_bytes", CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR);
+  add("kilohertz", CU_DEVICE_ATTRIBUTE_CLOCK_RATE);
   add("memory_kilohertz", CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
   add("memory_bus_bits", CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
   return properties;
@@ -148,6 +182,7 @@ NB_MODULE(_native, m) {
   m.def("cutensor_stages", [] { return Capsules(CutensorStages()); });
   m.def("kernel_stages", [] { return Capsules(KernelStages()); });
   m.def("sparse_stages", [] { return Capsules(SparseStages()); });
+  m.def("emulated_stages", [] { return Capsules(EmulatedStages()); });
   m.def("state_type", StateType);
 
   using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
@@ -156,6 +191,9 @@ NB_MODULE(_native, m) {
   m.def("required_workspace", Require, ReleaseGil());
   m.def("sparse_workspace", RequireSparse, ReleaseGil());
   m.def("time_plan", TimePlan, ReleaseGil());
+  m.def("load_cublas", LoadCublas, ReleaseGil());
+  m.def("emulated_workspace", RequireEmulated, ReleaseGil());
+  m.def("time_emulated", TimeEmulated, ReleaseGil());
   m.def("time_launch", TimeLaunch);
   m.def("properties", Properties);
   m.def("fill", FillWith);

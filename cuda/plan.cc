@@ -85,7 +85,8 @@ Plan::Plan(const ActiveDevice& device, const Contraction& contraction,
 void Plan::Run(const ActiveDevice& device, const Memory& memory,
                cudaStream_t stream) const {
   GetCutensor().Contract(device.handle(), plan_.get(), one_, memory.lhs, memory.rhs,
-                         &kZero, memory.out, memory.out, AlignedWorkspace(memory),
+                         &kZero, memory.out, memory.out,
+                         AlignedWorkspace(memory, required_workspace_),
                          required_workspace_, stream);
 }
 

@@ -6,8 +6,6 @@
 namespace jax_cutensor {
 namespace {
 
-constexpr uint32_t kWorkspaceAlignment = 256;  // What cuTENSOR demands.
-
 // A complex number begins with its real part, so it also serves as a real scalar.
 const void* One(cudaDataType_t scalar_type) {
   static constexpr std::complex<float> kSingle = 1;
@@ -40,14 +38,6 @@ void Destroy::operator()(cutensorPlan_t plan) const {
   WarnOnFailure([&] { GetCutensor().DestroyPlan(plan); });
 }
 
-uint64_t UsableWorkspace(uint64_t buffer_bytes) {
-  return buffer_bytes > kWorkspaceAlignment ? buffer_bytes - kWorkspaceAlignment : 0;
-}
-
-uint64_t Planned::workspace_bytes() const {
-  return required_workspace_ ? required_workspace_ + kWorkspaceAlignment : 0;
-}
-
 void Planned::Make(cutensorHandle_t handle, cutensorOperationDescriptor_t operation,
                    cutensorPlanPreference_t preference, uint64_t workspace_limit,
                    cudaDataType_t scalar_type) {
@@ -57,19 +47,6 @@ void Planned::Make(cutensorHandle_t handle, cutensorOperationDescriptor_t operat
   plan_.reset(plan);
   GetCutensor().GetPlanAttribute(handle, plan, CUTENSOR_PLAN_REQUIRED_WORKSPACE,
                                  &required_workspace_, sizeof(required_workspace_));
-}
-
-void* Planned::AlignedWorkspace(const Memory& memory) const {
-  RequireAligned(memory.lhs), RequireAligned(memory.rhs), RequireAligned(memory.out);
-  if (required_workspace_ == 0) return nullptr;
-  void* workspace = memory.workspace;
-  size_t space = memory.workspace_bytes;
-  if (!std::align(kWorkspaceAlignment, required_workspace_, workspace, space)) {
-    throw std::invalid_argument("the plan requires a workspace of " +
-                                std::to_string(workspace_bytes()) + " bytes, but has " +
-                                std::to_string(memory.workspace_bytes));
-  }
-  return workspace;
 }
 
 }  // namespace jax_cutensor

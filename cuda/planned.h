@@ -30,22 +30,16 @@ std::vector<T> Reversed(const std::vector<T>& values) {
   return {values.rbegin(), values.rend()};
 }
 
-// The workspace that a plan can count on in a buffer of this size, wherever it starts.
-uint64_t UsableWorkspace(uint64_t buffer_bytes);
-
 // Work that cuTENSOR has planned.
 class Planned : public Work {
  public:
   // The size of buffer that `Run` needs, with room to align it.
-  uint64_t workspace_bytes() const;
+  uint64_t workspace_bytes() const { return WithRoomToAlign(required_workspace_); }
 
  protected:
   void Make(cutensorHandle_t handle, cutensorOperationDescriptor_t operation,
             cutensorPlanPreference_t preference, uint64_t workspace_limit,
             cudaDataType_t scalar_type);
-
-  // Throws if the buffers are misaligned, or the workspace is too small.
-  void* AlignedWorkspace(const Memory& memory) const;
 
   static constexpr std::complex<double> kZero = 0;  // Zero bytes: zero in every type.
   const void* one_;

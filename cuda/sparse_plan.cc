@@ -108,7 +108,7 @@ std::array<uint64_t, 3> SparsePlan::tensor_bytes() const {
 
 void SparsePlan::Run(const ActiveDevice& device, const Memory& memory,
                      cudaStream_t stream) const {
-  void* workspace = AlignedWorkspace(memory);
+  void* workspace = AlignedWorkspace(memory, required_workspace_);
   auto lhs = Blocks(memory.lhs, byte_offsets_[0]);
   auto rhs = Blocks(memory.rhs, byte_offsets_[1]);
   auto out = Blocks(memory.out, byte_offsets_[2]);

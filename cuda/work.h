@@ -1,4 +1,4 @@
-// What a custom call runs: a cuTENSOR plan, or a launch of our own kernels.
+// What a custom call runs: a library's plan, or a launch of our own kernels.
 
 #pragma once
 
@@ -25,6 +25,15 @@ struct Memory {
   void* workspace;
   uint64_t workspace_bytes;
 };
+
+// The workspace that a plan can count on in a buffer of this size, wherever it starts.
+uint64_t UsableWorkspace(uint64_t buffer_bytes);
+
+// The inverse: the size of buffer for a plan that requires this workspace.
+uint64_t WithRoomToAlign(uint64_t required);
+
+// Throws if the buffers are misaligned, or the workspace is too small.
+void* AlignedWorkspace(const Memory& memory, uint64_t required);
 
 // Immutable, so any number of threads and streams may run it at once.
 class Work {

@@ -1,7 +1,9 @@
 """What we need from JAX that has no stable spelling. Check it for each new JAX."""
 
+import inspect
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -125,14 +127,33 @@ def with_named_devices(
 ) -> tuple[mlir.LoweringRuleContext, tuple[jax.Device, ...]]:
     """The context that `custom_partitioning` needs, and the devices that it names.
 
-    They only stand for positions. Asking JAX for the true ones would tie every program
-    to its devices, and so lower it again for each.
+    They only stand for positions, since JAX may reuse the lowering for other devices.
     """
     module: Any = ctx.module_context
     count = module.axis_context.num_devices
     devices = tuple(module.backend.devices()[:count])
     module = module.replace(axis_context=mlir.ShardingContext(count, devices))
     return ctx.replace(module_context=module), devices
+
+
+class Program(NamedTuple):
+    jaxpr: Any
+    devices: Sequence[jax.Device]  # There are none on an abstract mesh.
+
+
+def program_being_lowered() -> Program | None:
+    """The whole program, of which a lowering rule is shown only one equation.
+
+    JAX names the devices only to a primitive that cannot be lowered without them, which
+    would rule out abstract meshes. So both are read from the frame of JAX's caller.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "lower_sharding_computation":
+        frame = frame.f_back
+    if frame is None:
+        return None
+    variables = frame.f_locals
+    return Program(variables["jaxpr"], variables["device_assignment"] or ())
 
 
 def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:

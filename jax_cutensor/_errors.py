@@ -1,4 +1,12 @@
-"""Quotes other libraries' errors within our own messages."""
+"""Quotes other libraries' errors, and warns."""
+
+import functools
+import warnings
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def first_line(error: BaseException | str) -> str:

@@ -13,15 +13,18 @@ _Preference: TypeAlias = tuple[str, int, int]
 _Grid: TypeAlias = tuple[int, int, int, int]
 # the addresses of lhs, rhs, result and workspace, and the workspace's size
 _Memory: TypeAlias = tuple[int, int, int, int, int]
+# dtype, and then the shape and the operation of lhs, rhs and the result
+_Matrices: TypeAlias = tuple[Sequence[int], str]
+_Product: TypeAlias = tuple[str, _Matrices, _Matrices, _Matrices]
 
 FFI_API_VERSION: tuple[int, int]
 CACHE_CAPACITY: int
 
 class Refused(RuntimeError):
-    """cuTENSOR has no kernel for what it was asked."""
+    """A library has no kernel for what it was asked."""
 
 class OutOfMemory(RuntimeError):
-    """cuTENSOR or the driver could not allocate memory."""
+    """A library or the driver could not allocate memory."""
 
 def cutensor_stages() -> dict[str, Any]:
     """A custom call's handlers, for `jax.ffi.register_ffi_target`."""
@@ -31,6 +34,9 @@ def sparse_stages() -> dict[str, Any]:
 
 def kernel_stages() -> dict[str, Any]:
     """The kernels' call's."""
+
+def emulated_stages() -> dict[str, Any]:
+    """The emulated product's."""
 
 def state_type() -> dict[str, Any]:
     """The handlers' state, for `jax.ffi.register_ffi_type`."""
@@ -72,6 +78,17 @@ def time_launch(
     /,
 ) -> float:
     """The same for a launch of our own kernels."""
+
+def load_cublas(path: str, /) -> int:
+    """Opens cuBLASLt, and returns its version."""
+
+def emulated_workspace(device: int, product: _Product, limit: int, /) -> int:
+    """The size of buffer that emulation needs, or a refusal if over `limit`."""
+
+def time_emulated(
+    device: int, product: _Product, memory: _Memory, runs: int, /
+) -> float:
+    """The mean milliseconds of that many runs of an emulated product."""
 
 def fill(device: int, address: int, size: int, pattern: bytes, /) -> None:
     """Fills device memory with repeats of `pattern`."""

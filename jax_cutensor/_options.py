@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
-import numbers
 import os
 import re
-from collections.abc import Iterator
+import threading
 from typing import Any
 
 import jax
+
+from jax_cutensor._units import whole_bytes
 
 ROUTES = ("auto", "cutensor", "kernel", "xla")
 
@@ -20,8 +21,10 @@ class Options:
     workspace_limit: int | None = None
 
     def __post_init__(self) -> None:
-        if self.route not in ROUTES:
+        route = self.route.strip().lower() if isinstance(self.route, str) else None
+        if route not in ROUTES:
             raise ValueError(f"route must be one of {ROUTES}, but is {self.route!r}.")
+        object.__setattr__(self, "route", route)
         if not isinstance(self.autotune, bool):
             raise TypeError(f"autotune must be a bool, but is {self.autotune!r}.")
         if self.workspace_limit is not None:
@@ -41,15 +44,6 @@ class Options:
         )
 
 
-def whole_bytes(name: str, limit: Any) -> int:
-    message = f"{name} must be a whole number of bytes, but is {limit!r}."
-    if isinstance(limit, bool) or not isinstance(limit, numbers.Real):
-        raise TypeError(message)
-    if limit < 0 or not float(limit).is_integer():  # 1e9 is a whole number.
-        raise ValueError(message)
-    return int(float(limit))
-
-
 def _switch(text: str) -> bool:
     if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise ValueError(f"expected 1 or 0, but got {text!r}.")
@@ -60,12 +54,12 @@ def _from_environment() -> Options:
     parsers: dict[str, Any] = {
         "route": str,
         "autotune": _switch,
-        "workspace_limit": float,
+        "workspace_limit": str,
     }
     defaults = Options()
     for name, parse in parsers.items():
         variable = f"JAX_CUTENSOR_{name.upper()}"
-        if text := os.environ.get(variable):
+        if text := os.environ.get(variable, "").strip():
             try:
                 defaults = dataclasses.replace(defaults, **{name: parse(text)})
             except ValueError as error:
@@ -86,7 +80,7 @@ def options(
     *,
     route: str | None = None,
     autotune: bool | None = None,
-    workspace_limit: int | None = None,
+    workspace_limit: float | str | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """A context in which contractions are traced with other settings.
 
@@ -102,7 +96,7 @@ def options(
         fastest plan. Otherwise rules decide, the same way in every run.
       workspace_limit: the most bytes that cuTENSOR or a kernel may use beside one
         pair's operands and result. `"auto"` also avoids XLA where its copies would
-        exceed this.
+        exceed this. It may have a unit, as in `"1.5 GiB"`.
     """
     given: dict[str, Any] = {
         "route": route,
@@ -111,10 +105,19 @@ def options(
     }
     changes = {name: value for name, value in given.items() if value is not None}
     Options(**changes)  # Fail at the call, not at the `with`.
-    return _changed(changes)
+    return _Changes(changes)
 
 
-@contextlib.contextmanager
-def _changed(changes: dict[str, Any]) -> Iterator[None]:
-    with _context(dataclasses.replace(current_options(), **changes)):
-        yield
+class _Changes(contextlib.ContextDecorator):
+    """A context that may be entered again, within itself or on other threads."""
+
+    def __init__(self, changes: dict[str, Any]) -> None:
+        self._changes, self._thread = changes, threading.local()
+
+    def __enter__(self) -> None:
+        entered = _context(dataclasses.replace(current_options(), **self._changes))
+        entered.__enter__()
+        vars(self._thread).setdefault("stack", []).append(entered)
+
+    def __exit__(self, *exception: Any) -> None:
+        self._thread.stack.pop().__exit__(*exception)

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from opt_einsum import get_symbol
 
@@ -87,15 +87,26 @@ class Pair:
     """`out = lhs * rhs`, summed over the modes that `out` lacks.
 
     A real `out` of complex operands is the real part of that sum.
+
+    Attributes:
+      preset: one that was asked for on complex operands. Only a real product can use
+        it, so `precision` is then the highest.
     """
+
+    kind: ClassVar[str] = "dense"
 
     lhs: Tensor
     rhs: Tensor
     out: Tensor
     precision: Precision
+    preset: str | None = None
 
     def __str__(self) -> str:
         return f"{self.subscripts} of {self.lhs} and {self.rhs} to {self.out}"
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self} in {self.preset or self.precision}"
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -207,4 +218,4 @@ class Pair:
             )
             for tensor, term in zip(self.tensors, terms, strict=True)
         )
-        return Pair(lhs, rhs, out, self.precision)
+        return dataclasses.replace(self, lhs=lhs, rhs=rhs, out=out)

@@ -59,3 +59,15 @@ def for_types(precision: Precision, lhs: DType, rhs: DType, out: DType) -> Preci
             )
         return "highest"
     return precision
+
+
+def complex_preset(
+    precision: Precision, lhs: DType, rhs: DType, out: DType
+) -> str | None:
+    """The preset that `for_types` gives up because an operand is complex, if any."""
+    reals = [_dtypes.real_part(dtype) for dtype in (lhs, rhs, out)]
+    if isinstance(precision, str) and precision not in _LEVELS:
+        is_kept_for_reals = for_types(precision, *reals) == precision
+        if is_kept_for_reals and for_types(precision, lhs, rhs, out) != precision:
+            return precision
+    return None

@@ -16,6 +16,7 @@ from jax_cutensor._errors import first_line
 CALL_TARGET = "jax_cutensor_contract"
 KERNEL_CALL_TARGET = "jax_cutensor_kernel"
 SPARSE_CALL_TARGET = "jax_cutensor_block_sparse"
+EMULATED_CALL_TARGET = "jax_cutensor_emulated"
 
 FORMAT_VERSION = 1  # Of the calls' attributes, which exported programs hold.
 
@@ -62,6 +63,9 @@ def register(module: Any, platform: str) -> None:
     jax.ffi.register_ffi_target(CALL_TARGET, module.cutensor_stages(), platform)
     jax.ffi.register_ffi_target(KERNEL_CALL_TARGET, module.kernel_stages(), platform)
     jax.ffi.register_ffi_target(SPARSE_CALL_TARGET, module.sparse_stages(), platform)
+    jax.ffi.register_ffi_target(
+        EMULATED_CALL_TARGET, module.emulated_stages(), platform
+    )
 
 
 def call(
@@ -79,7 +83,7 @@ def call(
 
 
 def local_gpu() -> jax.Device | None:
-    """The GPU on which to make plans while lowering, if this process has one."""
+    """The default GPU, if this process has any."""
     try:
         gpus = jax.local_devices(backend="cuda")
     except RuntimeError:
@@ -95,6 +99,7 @@ class Properties(NamedTuple):
     minor: int
     processors: int
     shared_bytes: int
+    kilohertz: int
     memory_kilohertz: int
     memory_bus_bits: int
 

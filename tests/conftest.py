@@ -10,7 +10,8 @@ import pytest
 
 import jax_cutensor
 from jax_cutensor import _shim
-from jax_cutensor._kernels import compiler
+from jax_cutensor._algorithms.tiled import compiler
+from jax_cutensor._errors import warn_once
 from tests import stand_in
 
 jax.config.update("jax_enable_x64", True)
@@ -95,13 +96,24 @@ def kernels(request):
 
 @pytest.fixture
 def without_nvrtc(monkeypatch):
+    warn_once.cache_clear()
     monkeypatch.setattr(compiler, "_load", lambda: "No module named 'cuda.bindings'")
 
 
-@pytest.fixture(params=["auto", "cutensor"])
-def route(request):
-    """Runs the test under `auto`, and again with cuTENSOR forced."""
-    if request.param == "cutensor":
-        request.getfixturevalue("cutensor")
+def _on_route(request):
+    if request.param != "auto" and not _shim.local_gpu():
+        request.getfixturevalue("imitation")
     with jax_cutensor.options(route=request.param):
         yield request.param
+
+
+@pytest.fixture(params=["auto", "cutensor", "kernel"])
+def route(request):
+    """Runs the test under `auto`, and again with cuTENSOR or the kernels forced."""
+    yield from _on_route(request)
+
+
+@pytest.fixture(params=["auto", "cutensor"])
+def sparse_route(request):
+    """The same for block-sparse tensors, which the kernels do not take."""
+    yield from _on_route(request)

@@ -13,15 +13,26 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_cutensor._algorithms import bench
+from jax_cutensor._algorithms.tiled import algorithm as tiled
+from jax_cutensor._hardware import NOMINAL, Hardware
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._routes import kernel
-from jax_cutensor._selection import store, tuning
 from jax_cutensor._shim import CALL_TARGET, KERNEL_CALL_TARGET, Properties
+from jax_cutensor._tuning import store
 
 ROOT = Path(__file__).parent.parent
 MIB = 1 << 20
 FLOATS = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
-H200 = Properties(9, 0, 132, 228 << 10, 3_201_000, 6016)
+H200 = Properties(9, 0, 132, 228 << 10, 1_980_000, 3_201_000, 6016)
+# The capability, the SMs, the shared memory of each, the clock and the bandwidth.
+CARDS = {
+    "A100": Hardware(80, 108, 164 << 10, 1.41e6, 2.04e9),
+    "RTX 3090": Hardware(86, 82, 100 << 10, 1.70e6, 0.94e9),
+    "RTX 4090": Hardware(89, 128, 100 << 10, 2.52e6, 1.01e9),
+    "H100": Hardware(90, 132, 228 << 10, 1.98e6, 3.35e9),
+    "B200": Hardware(100, 148, 228 << 10, 1.97e6, 7.67e9),
+    "RTX 5090": Hardware(120, 170, 100 << 10, 2.41e6, 1.79e9),
+}
 CONJUGATIONS = list(itertools.product([False, True], repeat=2))
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs the shim")
@@ -125,8 +136,8 @@ def canonical_pair(subscripts, shapes, dtypes, precision="default"):
     return Pair(*tensors, precision).canonical()
 
 
-def best_plan(pair, gpu=kernel.NOMINAL):
-    return kernel.candidates(pair, gpu, None)[0].plan
+def best_plan(pair, gpu=NOMINAL):
+    return tiled.candidates(pair, gpu, None)[0].plan
 
 
 def cuda_program(function, *arguments):
@@ -174,10 +185,14 @@ def raising(error):
     return fail
 
 
+def set_race(monkeypatch, ratio):
+    """Makes a whole program take `ratio` times as long as the plan that it races."""
+    monkeypatch.setattr(bench, "_race", lambda *_: [1.0, ratio])
+
+
 def forget():
     """Leaves only what a new process would have."""
     store._remembered.clear()
-    tuning._provisional.clear()
     jax.clear_caches()
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from jax_cutensor import _shim, contract, options, sparse
-from jax_cutensor._routes import kernel
+from jax_cutensor._algorithms.tiled import algorithm as tiled
+from jax_cutensor._hardware import NOMINAL
 from tests.helpers import abstract, assert_close, canonical_pair, operands, random
 
 
@@ -151,7 +152,7 @@ def test_kernel(imitation, replay, change, message):
 def test_stores_stay_within_the_result(imitation, replay, is_staged):
     shapes = [(40, 3), (3, 2)]
     pair = canonical_pair("ij,jk->ik", shapes, ["float64"] * 2)
-    plans = (plan for plan, _ in kernel.candidates(pair, kernel.NOMINAL, None))
+    plans = (plan for plan, _ in tiled.candidates(pair, NOMINAL, None))
     plan = next(plan for plan in plans if plan.tiling.is_staged == is_staged)
     recorded = replay(lambda: plan.emit(pair, *operands(shapes), ""))
     short = resized(recorded, out=abstract((39, 2), "float64"))
@@ -162,7 +163,7 @@ def test_stores_stay_within_the_result(imitation, replay, is_staged):
 def test_partial_sums_need_their_workspace(imitation, replay):
     shapes = [(20_000,)] * 2
     pair = canonical_pair("a,a->", shapes, ["float64"] * 2, "highest")
-    plans = (plan for plan, _ in kernel.candidates(pair, kernel.NOMINAL, None))
+    plans = (plan for plan, _ in tiled.candidates(pair, NOMINAL, None))
     split = next(plan for plan in plans if plan.tiling.is_split)
     recorded = replay(lambda: split.emit(pair, *operands(shapes), ""))
     assert_close(_shim.call(**recorded), np.float64(20_000))

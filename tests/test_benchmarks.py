@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from benchmarks import (
     accelerated,
     case,
     draw,
+    fit,
     networks,
     pairs,
     paths,
@@ -153,6 +155,17 @@ def test_the_comparison_of_path_searches(capsys):
 def test_the_timing_of_tracing(capsys):
     assert tracing.main(["--tensors=36"]) == 0
     assert capsys.readouterr().out.count("36 tensors") == 4
+
+
+def test_the_fit_of_the_kernels_model(imitation, tmp_path, capsys):
+    cases, rows = tmp_path / "cases.json", tmp_path / "rows.jsonl"
+    cases.write_text(json.dumps([TOY]))
+    imitation.SetLaunchMilliseconds(0.001)
+    assert fit.main(["time", str(rows), str(cases), "--tilings=2"]) == 0
+    assert fit.main(["fit", str(rows)]) == 0
+    summary = capsys.readouterr().out.splitlines()[-1]
+    count, before, after = map(int, re.findall(r"\d+", summary))
+    assert (count, after < before / 2) == (2, True)
 
 
 def test_accelerated_programs(capsys):

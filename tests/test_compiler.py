@@ -1,14 +1,15 @@
 """Compiling the kernels with NVRTC, and lowering them. None of it needs a GPU."""
 
+import dataclasses
 import functools
 
 import jax
 import pytest
 
 from jax_cutensor import _shim, contract, options
-from jax_cutensor._kernels import compiler
-from jax_cutensor._routes import RefusedError, kernel
+from jax_cutensor._algorithms.tiled import compiler
 from tests.helpers import (
+    CARDS,
     H200,
     abstract,
     best_plan,
@@ -20,8 +21,6 @@ from tests.helpers import (
 )
 
 pytestmark = linux_only
-
-GPU = kernel.NOMINAL
 
 
 @pytest.fixture(autouse=True)
@@ -43,20 +42,19 @@ def _as_in_a_new_process(monkeypatch):
     ],
 )
 @pytest.mark.parametrize(
-    ("gpu", "start"),
-    [(GPU, b"\x7fELF"), (kernel._PORTABLE, b"//")],
-    ids=["cubin", "ptx"],
+    ("architecture", "start"), [("sm_90", b"\x7fELF"), ("compute_80", b"//")]
 )
-def test_nvrtc_compiles_them(subscripts, shapes, dtypes, gpu, start):
+def test_nvrtc_compiles_them(subscripts, shapes, dtypes, architecture, start):
     pair = canonical_pair(subscripts, shapes, dtypes)
-    assert best_plan(pair, gpu).image(pair).startswith(start)
+    plan = dataclasses.replace(best_plan(pair), architecture=architecture)
+    assert plan.image(pair).startswith(start)
 
 
-@pytest.mark.parametrize("capability", [80, 86, 100, 120])
-def test_nvrtc_compiles_for_other_gpus(capability):
-    pair = canonical_pair("ab,bc->ac", [(99_999, 16), (16, 16)], ["float32"] * 2)
-    gpu = kernel.Hardware(f"sm_{capability}", capability, 100, 100 << 10)
-    assert best_plan(pair, gpu).image(pair).startswith(b"\x7fELF")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("card", CARDS)
+def test_nvrtc_compiles_for_other_gpus(card, dtype):
+    pair = canonical_pair("ab,bc->ac", [(99_999, 32), (32, 32)], [dtype] * 2)
+    assert best_plan(pair, CARDS[card]).image(pair).startswith(b"\x7fELF")
 
 
 def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(
@@ -74,7 +72,7 @@ def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(
     with monkeypatch.context() as patch:
         patch.setattr(compiler, "_load", lambda: "not needed")
         assert in_a_new_process() == (b"code", 1)
-    (path,) = tuning_cache.glob("kernels/*")
+    (path,) = tuning_cache.glob("kernels/*/*")
     path.write_bytes(path.read_bytes()[:-1])
     assert in_a_new_process() == (b"code", 2)
 
@@ -82,7 +80,7 @@ def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(
 def test_a_process_does_not_wait_at_exit_for_kernels_that_it_never_needed():
     code = """
     import threading, time
-    from jax_cutensor._kernels import compiler
+    from jax_cutensor._algorithms.tiled import compiler
     compiler._processors = threading.Semaphore(1)
     compiler._image = lambda *_: (time.sleep(0.5), print("compiled"))
     for variant in range(20):
@@ -152,12 +150,15 @@ def test_what_the_kernels_cannot_serve(monkeypatch):
     with options(route="kernel"), pytest.raises(ValueError, match="symbolic"):
         jax.export.export(product, platforms=["cuda"])(abstract((n, 3)), operands[1])
 
-    for major, reason in [(7, r"capability 8\.0"), (99, "older than this GPU")]:
-        monkeypatch.setattr(
-            _shim, "properties", lambda _, n=major: H200._replace(major=n)
-        )
-        with pytest.raises(RefusedError, match=reason):
-            kernel.hardware_of(object())
+
+@pytest.mark.parametrize(
+    ("major", "reason"), [(7, r"capability 8\.0"), (99, "older than this GPU")]
+)
+def test_gpus_that_the_kernels_cannot_serve(monkeypatch, major, reason):
+    monkeypatch.setattr(_shim, "local_gpu", lambda: jax.devices("cpu")[0])
+    monkeypatch.setattr(_shim, "properties", lambda _: H200._replace(major=major))
+    with pytest.raises(ValueError, match=reason):
+        lowered([abstract((43, 3)), abstract((3, 2))])
 
 
 def test_without_nvrtc_the_error_names_the_command(without_nvrtc):

@@ -10,18 +10,16 @@ import pytest
 
 import jax_cutensor
 from jax_cutensor import _shim, contract
+from jax_cutensor._algorithms.target import SMALL_MS
+from jax_cutensor._hardware import NOMINAL
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._selection import rules
 from tests.differential import cases, check, workers
 from tests.differential.cases import Case
 from tests.helpers import ROOT
 
 DRAWN = [cases.draw(0, index, allow_large=True) for index in range(1000)]
 SMALL = [case for case in DRAWN if not case.is_large]
-SLICE = [
-    *(case for case in SMALL[:100] if case.route != "kernel"),
-    *[case for case in SMALL if case.route == "kernel" and not case.has_vjp][:3],
-]
+SLICE = SMALL[:110]
 PRODUCT = Case("ij,jk->ik", ((5, 4), (4, 6)), ("complex64",) * 2, (False, True), "xla")
 LONG_SUM = dataclasses.replace(PRODUCT, shapes=((5, 4001), (4001, 6)))
 
@@ -32,6 +30,10 @@ def test_a_random_case(case):
     assert outcome.status == "passed", f"{case}\n{outcome.detail}"
 
 
+def test_the_slice_has_gradients_on_every_route():
+    assert {case.route for case in SLICE if case.has_vjp} == {*cases.ROUTES}
+
+
 def test_large_cases_are_large_enough_to_be_tuned():
     large = [case for case in DRAWN if case.is_large]
     assert len(large) >= 5
@@ -40,7 +42,7 @@ def test_large_cases_are_large_enough_to_be_tuned():
             Tensor(term, tuple(map(case.extents.get, term)), jnp.dtype(dtype))
             for term, dtype in zip(case.terms, (*case.dtypes, case.dtype), strict=True)
         )
-        assert not rules.is_small(Pair(*tensors, case.precision))
+        assert NOMINAL.floor_ms(Pair(*tensors, case.precision)) >= SMALL_MS
 
 
 def drop_conjugation(subscripts, a, b, **keywords):

@@ -1,25 +1,36 @@
 """The tuning cache and the kernel cache, on a disk where things go wrong."""
 
+import concurrent.futures
+import hashlib
 import os
 import signal
+import types
 from unittest import mock
 
 import pytest
 
-from jax_cutensor._kernels import compiler
-from jax_cutensor._kernels.variant import Variant
-from jax_cutensor._routes import xla
-from jax_cutensor._selection import store
-from jax_cutensor._selection.decision import Decision
-from tests.helpers import linux_only, output_of, run_python
+from jax_cutensor import _disk
+from jax_cutensor._algorithms import xla
+from jax_cutensor._algorithms.target import Target
+from jax_cutensor._algorithms.tiled import compiler
+from jax_cutensor._algorithms.tiled.variant import Variant
+from jax_cutensor._hardware import NOMINAL
+from jax_cutensor._options import Options
+from jax_cutensor._tuning import store
+from jax_cutensor._tuning.records import Record
+from tests.helpers import canonical_pair, linux_only, output_of, run_python
 
 pytestmark = linux_only
 
 
 def tuned(key, text):
     """What a new process gets for `key`, if it would itself come up with `text`."""
+    client = types.SimpleNamespace(platform_version="cuda")
+    gpu = types.SimpleNamespace(device_kind=key, client=client)
+    pair = canonical_pair("i,i->", [(2,), (2,)], ["float32"] * 2)
     with mock.patch.object(store, "_remembered", {}):
-        return store.save({"pair": key}, Decision(xla.Plan(), text)).reason
+        slot = store.Slot(xla.Xla(), pair, Target(Options(), NOMINAL, gpu))
+        return slot.save(Record(xla.Plan(), 1.0, remark=text), lasting=True).remark
 
 
 def compiled(key, text):
@@ -120,3 +131,48 @@ def test_a_folder_in_place_of_a_file(cached, tuning_cache):
     path.mkdir()
     assert cached(1, "new") == "new"
     assert not files(tuning_cache)
+
+
+def test_the_first_record_stands(cached):
+    assert [cached(1, "first"), cached(1, "second")] == ["first", "first"]
+
+
+def test_readers_never_see_half_of_another_process_s_file(tuning_cache):
+    code = """
+    from jax_cutensor import _disk
+    shelf, content = _disk.Shelf("shelf", 256), b"long" * 10_000
+    path, whole = shelf.path("0" * 64), 0
+    for _ in range(500):
+        shelf.write(path, content)
+        whole += shelf.read(path) == content
+    print(whole)
+    """
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(output_of, [code] * 3)) == ["500"] * 3
+    assert len(files(tuning_cache)) == 1
+
+
+def test_a_shelf_keeps_to_its_bound_and_drops_what_was_used_longest_ago(tuning_cache):
+    shelf = _disk.Shelf("shelf", most_files=768)
+    favourite, unused = shelf.path("ab" * 32), shelf.path("ab" + "0" * 62)
+    for path in (favourite, unused):
+        shelf.write(path, b"first")
+        os.utime(path, (0, 0))
+    (notes := favourite.with_name("notes")).touch()
+    for number in range(3000):
+        assert shelf.read(favourite) == b"first"
+        os.utime(favourite, (2**32, 2**32))  # The clock is too coarse to order these.
+        shelf.write(shelf.path(hashlib.sha256(bytes(number)).hexdigest()), b"")
+    assert 700 < len(files(tuning_cache) - {notes}) <= 768
+    assert (notes.exists(), unused.exists()) == (True, False)
+
+
+def test_reading_a_file_counts_as_using_it():
+    shelf = _disk.Shelf("shelf", most_files=512)
+    old, older, new = (shelf.path(f"ab{digit * 62}") for digit in "012")
+    for age, path in enumerate((older, old)):
+        shelf.write(path, b"content")
+        os.utime(path, (age, age))
+    shelf.read(older)
+    shelf.write(new, b"content")
+    assert (old.exists(), older.exists()) == (False, True)

@@ -2,7 +2,10 @@ import re
 
 import pytest
 
-from tests.helpers import ROOT
+from jax_cutensor import contract, explain
+from jax_cutensor._algorithms import bench, target, xla
+from jax_cutensor._primitive import placement
+from tests.helpers import ROOT, assert_close, forget, operands, reference
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -48,3 +51,21 @@ def test_the_readme_lists_every_page():
         r"^\| \[.*?\]\(docs/(.*?)\)", PAGES[0].read_text(), re.MULTILINE
     )
     assert sorted(listed) == [page.name for page in PAGES[1:]]
+
+
+def test_the_manual_s_new_algorithm_needs_only_to_be_registered(imitation, monkeypatch):
+    page = (ROOT / "docs" / "contributing.md").read_text()
+    names = {"__name__": __name__}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    monkeypatch.setattr(placement, "DENSE", (names["SplitSum"](), *placement.DENSE))
+    monkeypatch.setattr(target, "SMALL_MS", 0)
+    monkeypatch.setattr(
+        bench, "_race", lambda *xs: [1.0 + 8 * (p == xla.Plan()) for p in xs[2]]
+    )
+    arrays = operands([(2, 2**16), (3, 2**16)], "float32")
+    for _ in range(2):  # The second time, it comes from the cache.
+        forget()
+        (step,) = explain("ik,jk", *arrays).steps
+        assert step.reason == "it measured faster than XLA"
+        assert "split(256)" in step.timings_ms
+    assert_close(contract("ik,jk", *arrays), reference("ik,jk", *arrays))

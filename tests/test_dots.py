@@ -165,3 +165,14 @@ def test_out_sharding(ours, theirs):
         result = ours(lhs, rhs, out_sharding=PartitionSpec("x", None))
     assert result.sharding.spec == PartitionSpec("x", None)
     assert_close(result, a @ b)
+
+
+def test_an_eager_dot_general_is_traced_once():
+    a, b = map(jnp.asarray, operands([(2, 13), (13, 3)]))
+    dimensions = ([1], np.array([0])), ([], [])
+    dot_general(a, b, dimensions, ["highest", "highest"])
+    with jax.no_tracing():
+        assert_close(
+            dot_general(a, b, dimensions, ["highest", "highest"]),
+            np.matmul(*jax.device_get((a, b))),
+        )

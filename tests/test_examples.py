@@ -48,7 +48,7 @@ def test_a_small_ising_torus_on_the_stand_in(imitation, cutensor):
     )
 
 
-def test_the_symmetric_hamiltonian_finds_the_ground_energy(route):
+def test_the_symmetric_hamiltonian_finds_the_ground_energy(sparse_route):
     # Of six spins with open ends, by exact diagonalisation.
     assert symmetric.ground_energy(6, 150) == pytest.approx(-2.493577133888, abs=1e-9)
 

@@ -124,7 +124,7 @@ def test_the_table():
             dataclasses.replace(
                 report.steps[0],
                 reason="<script>",
-                timings_ms={"cutensor(#1)": 1.0, "cutensor": 1.25, "xla": 3.0},
+                timings_ms={"cutensor(#1)": 2.0, "cutensor(#2)": 1.25, "xla": 3.0},
             ),
         ),
     )

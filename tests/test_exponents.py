@@ -191,3 +191,10 @@ def test_explain_takes_it_and_it_must_be_a_bool():
     assert explain(TRIANGLE, *arrays, strip_exponent=True) == explain(TRIANGLE, *arrays)
     with pytest.raises(TypeError, match="strip_exponent must be a bool"):
         contract(TRIANGLE, *arrays, strip_exponent="no")
+
+
+def test_an_unreduced_result_is_refused():
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))):
+        x = jax.device_put(np.ones(4), jax.P("x"))
+        with pytest.raises(ValueError, match="cannot be unreduced"):
+            stripped("i,i", x, x, out_sharding=jax.P(unreduced={"x"}))

@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 
 from jax_cutensor import _shim, contract, options
+from jax_cutensor._algorithms.tiled import algorithm as tiled
+from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._routes import kernel
 from tests.helpers import (
     MIB,
     abstract,
@@ -155,7 +156,7 @@ def evict_kernels():
     vector = Tensor("a", (64,), np.dtype("float32"))
     pair = Pair(vector, vector, Tensor("", (), vector.dtype), "highest")
     gpu = _shim.local_gpu()
-    plan = kernel.candidates(pair, kernel.hardware_of(gpu), 0)[0].plan
+    plan = tiled.candidates(pair, Hardware.of(gpu), 0)[0].plan
     image, launch = plan.image(pair), plan.launch(pair)
     arrays = jax.block_until_ready([jnp.ones(64, np.float32) for _ in range(3)])
     memory = (*(array.unsafe_buffer_pointer() for array in arrays), 0, 0)

@@ -13,7 +13,14 @@ import pytest
 
 from jax_cutensor import __main__ as self_check
 from jax_cutensor import _shim, contract, options
-from tests.helpers import abstract, cuda_program, linux_only, output_of, run_python
+from tests.helpers import (
+    H200,
+    abstract,
+    cuda_program,
+    linux_only,
+    output_of,
+    run_python,
+)
 
 
 @pytest.fixture
@@ -26,23 +33,24 @@ def _gpu_without_cutensor(monkeypatch):
     monkeypatch.setattr(pathfinder, "load_nvidia_dynamic_lib", fail)
     monkeypatch.setattr(_shim, "_load", functools.cache(_shim._load.__wrapped__))
     monkeypatch.setattr(_shim, "local_gpu", lambda: jax.devices("cpu")[0])
+    monkeypatch.setattr(_shim, "properties", lambda _: H200)
 
 
 @linux_only
-@pytest.mark.usefixtures("_gpu_without_cutensor")
+@pytest.mark.usefixtures("_gpu_without_cutensor", "without_nvrtc")
 def test_without_cutensor_auto_warns_once_and_cutensor_raises():
     def lower(extent):
-        apply = functools.partial(contract, "asb,ts->atb")
-        return cuda_program(
-            apply, abstract((extent, 4, 2000), "float64"), abstract((4, 4))
-        )
+        apply = functools.partial(contract, "kdac,ikcd->ia")
+        shapes = (20, extent, 150, 150), (20, 20, 150, extent)
+        with options(autotune=False):
+            return cuda_program(apply, *(abstract(s, "float64") for s in shapes))
 
     with pytest.warns(RuntimeWarning, match="pip install 'cutensor-cu13") as warnings:
-        programs = [lower(2001), lower(2002)]
+        programs = [lower(151), lower(152)]
     assert len(warnings) == 1
     assert all("dot_general" in program for program in programs)
     with options(route="cutensor"), pytest.raises(RuntimeError, match="pip install"):
-        lower(2003)
+        lower(153)
 
 
 @pytest.mark.gpu

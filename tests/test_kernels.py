@@ -13,11 +13,13 @@ import numpy as np
 import pytest
 
 from jax_cutensor import _dtypes, _shim, contract, explain, options
-from jax_cutensor._kernels import compiler, fitting, launch, search
-from jax_cutensor._kernels.product import Product
-from jax_cutensor._kernels.tiling import Tiling
+from jax_cutensor._algorithms.tiled import algorithm as tiled
+from jax_cutensor._algorithms.tiled import compiler, fitting, launch, search
+from jax_cutensor._algorithms.tiled.plan import Plan
+from jax_cutensor._algorithms.tiled.product import Product
+from jax_cutensor._algorithms.tiled.tiling import Tiling
+from jax_cutensor._hardware import NOMINAL, Hardware
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._routes import kernel
 from tests.helpers import FLOATS, assert_close, kernel_calls, operands, reference, widen
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -85,22 +87,21 @@ def pytest_generate_tests(metafunc):
 
 
 def hardware():
-    return kernel.hardware_of(_shim.local_gpu())
+    return Hardware.of(_shim.local_gpu())
 
 
 def plan_of(tiling, **changes):
-    return kernel.Plan(dataclasses.replace(tiling, **changes), hardware().architecture)
+    return Plan(dataclasses.replace(tiling, **changes), f"sm_{hardware().capability}")
 
 
 def test_random_pairs_under_random_tilings(seed):
     rng = random.Random(seed)
     pair = draw_pair(rng)
-    _, capability, processors, shared_bytes = hardware()
     drafts = search.drafts(
         Product.of(pair),
-        fitting.Limits(processors, shared_bytes, None),
+        fitting.Limits(hardware(), None),
         on_tensor_cores=rng.random() < 0.6
-        and kernel._has_tensor_cores(pair, capability),
+        and tiled.may_use_tensor_cores(pair, hardware()),
     )
     # Mostly not the best, whose tile would often hold all of so small a pair.
     chosen = drafts[int(len(drafts) * 0.8 * rng.random() ** 2)]
@@ -151,7 +152,7 @@ def test_overlapping_tiles_count_each_term_once(on_tensor_cores):
 def test_64_bit_offsets(monkeypatch):
     monkeypatch.setattr(launch, "_NARROW_REACH", 0)
     pair = pair_of("abc,db->cda", {"a": 9, "b": 5, "c": 77, "d": 3}, "float64")
-    plan = kernel.candidates(pair, hardware(), None)[0].plan
+    plan = tiled.candidates(pair, hardware(), None)[0].plan
     assert plan.launch(pair).variant.has_wide_offsets
     check(pair, plan)
 
@@ -206,7 +207,7 @@ def test_a_tiling_that_was_chosen_for_a_far_larger_pair(dtype):
     def pair(rows):
         return pair_of("ak,kn->an", {"a": rows, "k": 299, "n": 271}, dtype)
 
-    tiling = kernel.candidates(pair(2**20), kernel.NOMINAL, None)[0].plan.tiling
+    tiling = tiled.candidates(pair(2**20), NOMINAL, None)[0].plan.tiling
     check(
         pair(max(300, tiling.tile[0] + 1)),
         plan_of(tiling, chunks=1, stages=max(2, tiling.stages)),
@@ -242,7 +243,7 @@ def test_threads_share_a_kernel():
 
 def test_buffers_of_other_sizes_are_refused():
     pair = pair_of("ab,bc->ac", {"a": 40, "b": 3, "c": 2}, "float32")
-    plan = kernel.candidates(pair, hardware(), None)[0].plan
+    plan = tiled.candidates(pair, hardware(), None)[0].plan
     with pytest.raises((RuntimeError, ValueError), match="buffers of other sizes"):
         plan.emit(
             pair, jnp.ones((39, 3), "f"), jnp.ones((3, 2), "f"), ""

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from jax_cutensor import contract, explain, options, sparse
-from jax_cutensor._kernels import compiler
-from jax_cutensor._selection import kernel_search, measurement, rules
+from jax_cutensor._algorithms import target
+from jax_cutensor._algorithms.tiled import algorithm as tiled
+from jax_cutensor._algorithms.tiled import compiler
 from tests.helpers import assert_close, forget, operands, reference
 
 HOSTILE = {
@@ -83,9 +84,8 @@ def test_not_even_letters_reach_a_kernel_or_the_cache(
     monkeypatch.setattr(
         compiler, "image", lambda *xs: variants.append(xs[0]) or image(*xs)
     )
-    monkeypatch.setattr(rules, "_SMALL_MS", 0)
-    monkeypatch.setattr(kernel_search, "_SHORTLIST", 1)
-    monkeypatch.setattr(measurement, "race", lambda *_, **__: [1.0, 9.0])
+    monkeypatch.setattr(target, "SMALL_MS", 0)
+    monkeypatch.setattr(tiled, "_SHORTLIST", 1)
     for labels in ["αβγ", *HOSTILE.values()]:
         forget()
         with options(route="kernel"):

@@ -12,12 +12,12 @@ from tests.helpers import ROOT
 # Each imports only from those after it, and from the modules beside them.
 FOLDERS = [
     "_api",
+    "_program",
     "sparse",
     "_network",
     "_primitive",
-    "_selection",
-    "_routes",
-    "_kernels",
+    "_tuning",
+    "_algorithms",
 ]
 
 PUBLIC = {
@@ -75,8 +75,15 @@ def test_every_folder_has_its_place(imports):
 
 def test_imports_follow_the_way_of_a_contraction(imports):
     edges = [(module, other) for module in imports for other in imports[module]]
-    assert ("jax_cutensor._selection.store", "jax_cutensor._disk") in edges
+    assert ("jax_cutensor._tuning.store", "jax_cutensor._disk") in edges
     assert [edge for edge in edges if layer(edge[0]) > layer(edge[1])] == []
+
+
+@pytest.mark.parametrize("module", ["chooser", "tuner"])
+def test_the_chooser_and_the_tuner_import_no_algorithm(imports, module):
+    used = {x for x in imports[f"jax_cutensor._tuning.{module}"] if "_algorithms" in x}
+    shared = {"bench", "plans", "protocol", "target"}
+    assert {name.rpartition(".")[2] for name in used} <= shared
 
 
 def test_imports_have_no_cycle(imports):

@@ -1,4 +1,4 @@
-"""Each call that the shim makes to cuTENSOR or to the driver fails in turn."""
+"""Each call that the shim makes to a library or to the driver fails in turn."""
 
 import functools
 import gc
@@ -9,13 +9,21 @@ import jax
 import pytest
 
 from jax_cutensor import _shim, contract, options, sparse
+from jax_cutensor._algorithms import bench, emulation
+from jax_cutensor._algorithms.cutensor import plan as cutensor
+from jax_cutensor._algorithms.tiled import algorithm as tiled
+from jax_cutensor._hardware import NOMINAL
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._routes import cutensor, kernel
-from jax_cutensor._selection import measurement
 from tests.helpers import ROOT, assert_close, operands
 
 # They return no status, or only put one into words.
-INFALLIBLE = {"cutensorGetVersion", "cutensorGetErrorString", "cuGetErrorName"}
+INFALLIBLE = {
+    "cutensorGetVersion",
+    "cutensorGetErrorString",
+    "cuGetErrorName",
+    "cublasLtGetVersion",
+    "cublasLtGetStatusName",
+}
 # Only destructors make these, and they warn.
 RELEASES = re.compile("Destroy|Unload|PopCurrent")
 # And these are made by destructors too.
@@ -36,8 +44,10 @@ new_device = itertools.count(1000).__next__
 
 def functions_that_the_shim_names():
     sources = (ROOT / "cuda").glob("*.[ch]*")
-    code = re.sub("//.*|cuTENSOR", "", "".join(path.read_text() for path in sources))
-    names = re.findall(r"\bcu(?:tensor)?[A-Z]\w+", code)
+    code = re.sub(
+        "//.*|cuTENSOR|cuBLASLt", "", "".join(path.read_text() for path in sources)
+    )
+    names = re.findall(r"\bcu(?:tensor|blasLt)?[A-Z]\w+", code)
     return {name for name in names if not name.endswith("_t")}
 
 
@@ -60,6 +70,10 @@ def on_blocks(a, b):
         return sparse.contract("xy,yz", a, b).todense()
 
 
+def emulated(a, b):
+    return emulation.Plan(4096).emit(PAIR, a, b, "xy,yz->xz")
+
+
 def handler(imitation, product):
     compiled = jax.jit(product).lower(A, B).compile()
 
@@ -73,14 +87,14 @@ def handler(imitation, product):
 @pytest.fixture
 def tuner(imitation):
     """What the tuner asks of the shim, as functions of the device."""
-    arrays = measurement._allocate(jax.devices("cpu")[0], PAIR.tensors, 2)
+    arrays = bench._allocate(jax.devices("cpu")[0], PAIR.tensors, 2)
     memory = (*(array.unsafe_buffer_pointer() for array in arrays), 0, 0)
     dense = cutensor.Plan("64F", kernel_rank=1)
-    tiled = kernel.candidates(PAIR, kernel.NOMINAL, 0)[0].plan
+    kernel = tiled.candidates(PAIR, NOMINAL, 0)[0].plan
     native = _shim.native
     yield [
         lambda device: dense.time(PAIR, device, memory, 1),
-        lambda device: tiled.time(PAIR, device, memory, 1),
+        lambda device: kernel.time(PAIR, device, memory, 1),
         lambda device: native.sparse_workspace(
             device,
             [VECTOR, [[0, 1], [1, 1], [1, 1], [0, 0]], [[1], *VECTOR[1:]]],
@@ -89,6 +103,7 @@ def tuner(imitation):
         ),
         lambda device: native.suggested_workspace(device, dense.contraction(PAIR)),
         lambda device: native.fill(device, memory[2], 32, bytes(8)),
+        lambda device: emulation.Plan(0).time(PAIR, device, memory, 1),
         native.properties,
     ]
     del arrays  # Until now, their addresses were in use.
@@ -129,7 +144,11 @@ def test_each_failure_is_named_leaks_nothing_and_passes(imitation, tuner, capfd)
         gc.collect()
         for _, fill in itertools.product(range(_shim.native.CACHE_CAPACITY), tuner[:3]):
             fill(new_device())
-        return imitation.LivePlans(), imitation.LiveModules()
+        return (
+            imitation.LivePlans(),
+            imitation.LiveModules(),
+            imitation.LiveCublasDescriptors(),
+        )
 
     before = turn_over_the_caches()
     sweep = functools.partial(fail_each_call, imitation, capfd)
@@ -138,6 +157,7 @@ def test_each_failure_is_named_leaks_nothing_and_passes(imitation, tuner, capfd)
         (on_cutensor, "cutensorContract"),
         (on_kernels, "cuLaunchKernel"),
         (on_blocks, "cutensorBlockSparseContract"),
+        (emulated, "cublasLtMatmul"),
     ]:
         names = sweep(handler(imitation, product))
         assert last_call in names
@@ -153,6 +173,7 @@ def test_each_failure_is_named_leaks_nothing_and_passes(imitation, tuner, capfd)
         (on_cutensor, "cutensorCreate", "CUTENSOR_STATUS_ALLOC_FAILED"),
         (on_kernels, "cuModuleLoadData", "CUDA_ERROR_OUT_OF_MEMORY"),
         (on_blocks, "cutensorBlockSparseContract", "CUTENSOR_STATUS_ALLOC_FAILED"),
+        (emulated, "cublasLtMatmul", "CUBLAS_STATUS_ALLOC_FAILED"),
     ],
 )
 def test_a_call_that_runs_out_of_memory_says_so(imitation, product, function, status):

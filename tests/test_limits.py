@@ -86,7 +86,7 @@ def test_too_large_an_intermediate_is_refused_but_can_be_explained_and_sliced():
     report = explain(subscripts, *vectors, optimize=path)
     assert report.largest_intermediate_bytes == 4 << 60
     sliced = functools.partial(function, max_intermediate_bytes=4 << 40)
-    with pytest.warns(RuntimeWarning, match="will run out of memory"):
+    with pytest.warns(RuntimeWarning, match="may run out of memory"):
         assert jax.eval_shape(sliced, *vectors).shape == ()
 
 

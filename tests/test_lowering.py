@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from jax_cutensor import contract, options
-from jax_cutensor._routes import xla
+from jax_cutensor._algorithms import xla
 from tests.helpers import (
     abstract,
     assert_close,

@@ -141,3 +141,8 @@ def test_bad_orders(keywords, error, message):
 def test_other_patterns_are_pointed_to_contract(labels, pattern):
     with pytest.raises(ValueError, match=f"For {pattern}, use contract"):
         ncon(operands([(2,)] * len(labels)), labels)
+
+
+def test_a_path_may_be_an_iterator():
+    result = ncon(*CHAIN, optimize=iter([(0, 1)] * 3))
+    assert_close(result, functools.reduce(np.matmul, CHAIN[0]))

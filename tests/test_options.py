@@ -1,3 +1,5 @@
+import concurrent.futures
+
 import jax
 import numpy as np
 import pytest
@@ -58,7 +60,8 @@ def test_cutensor_never_falls_back_off_cuda():
         ({"autotune": "no"}, TypeError, "autotune must be a bool"),
         ({"workspace_limit": -1}, ValueError, "whole number of bytes"),
         ({"workspace_limit": 0.5}, ValueError, "whole number of bytes"),
-        ({"workspace_limit": "1GB"}, TypeError, "whole number of bytes"),
+        ({"workspace_limit": "1G"}, ValueError, "such as MB for 10.6 bytes, or MiB"),
+        ({"workspace_limit": True}, TypeError, "whole number of bytes"),
     ],
 )
 def test_bad_settings(settings, error, message):
@@ -78,3 +81,38 @@ def test_a_bad_variable_is_named(name, monkeypatch):
     monkeypatch.setenv(f"JAX_CUTENSOR_{name}", "lots")
     with pytest.raises(ValueError, match=f"JAX_CUTENSOR_{name}: .*'lots'"):
         _from_environment()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("route", " cuTENSOR ", "cutensor"),
+        ("autotune", "0 ", False),
+        ("autotune", "Off", False),
+        ("autotune", " ", True),
+        ("workspace_limit", "1GiB", 2**30),
+        ("workspace_limit", " 1.5 mb ", 1_500_000),
+        ("workspace_limit", "2e3B", 2000),
+    ],
+)
+def test_settings_as_people_type_them(monkeypatch, name, text, value):
+    monkeypatch.setenv(f"JAX_CUTENSOR_{name.upper()}", text)
+    assert getattr(_from_environment(), name) == value
+    if name != "autotune":
+        with options(**{name: text}):
+            assert getattr(current_options(), name) == value
+
+
+def test_one_context_may_be_entered_again_nested_and_on_other_threads():
+    on_xla, before = options(route="xla"), current_options()
+
+    @on_xla
+    def route(_):
+        with on_xla:
+            return current_options().route
+
+    for _ in range(2):
+        with on_xla, concurrent.futures.ThreadPoolExecutor(4) as pool:
+            assert set(pool.map(route, range(100))) == {"xla"}
+            assert route(0) == current_options().route
+        assert current_options() == before

@@ -113,12 +113,15 @@ def test_a_tree_that_does_not_fit_is_refused():
         contract("ab,cd,bc", *matrices, optimize=tree)
     with pytest.raises(ValueError, match="fixes index 'b' at 1"):
         contract("ab,bc,cd", *matrices, optimize=tree.remove_ind("b", project=1))
+
+
+def test_a_tree_gives_only_its_path_where_extents_are_symbolic():
+    tree = cotengra.einsum_tree("ab,bc,cd->ad", *[(2, 2)] * 3).remove_ind("b")
     (n,) = jax.export.symbolic_shape("n")
-    with pytest.raises(ValueError, match="Slices need concrete shapes"):
-        jax.eval_shape(
-            lambda x: contract("ab,bc,cd", x, x, x, optimize=tree.remove_ind("b")),
-            abstract((n, n)),
-        )
+    cube = jax.eval_shape(
+        lambda x: contract("ab,bc,cd", x, x, x, optimize=tree), abstract((n, n))
+    )
+    assert cube.shape == (n, n)
 
 
 @pytest.mark.usefixtures("with_cuquantum")

@@ -5,7 +5,8 @@ import functools
 import pytest
 
 from jax_cutensor import _shim, contract, explain
-from jax_cutensor._routes import RefusedError, kernel
+from jax_cutensor._algorithms.plans import RefusedError
+from jax_cutensor._algorithms.tiled import algorithm as tiled
 from tests.helpers import abstract, cuda_program, custom_calls, raising
 
 SHUFFLED = "abcdefghijklmnopqrst,Xk->tXrpnljhfdbsqomigeca"
@@ -27,7 +28,7 @@ SHUFFLED = "abcdefghijklmnopqrst,Xk->tXrpnljhfdbsqomigeca"
             [(20, 150, 150, 150), (20, 20, 150, 150)],
             "float64",
             "cutensor",
-            "copying",
+            "copies",
         ),
         ("ts,sb->tb", [(4, 4), (4, 2**22)], "complex64", "cutensor", "too narrow"),
         ("ts,sb->tb", [(4, 4), (4, 2**23)], "float32", "xla", "plain"),
@@ -60,7 +61,7 @@ SHUFFLED = "abcdefghijklmnopqrst,Xk->tXrpnljhfdbsqomigeca"
 def test_auto(subscripts, shapes, dtype, route, reason, monkeypatch):
     monkeypatch.setattr(_shim, "local_gpu", lambda: None)
     monkeypatch.setattr(
-        kernel, "candidates", raising(RefusedError("there are no kernels"))
+        tiled, "candidates", raising(RefusedError("there are no kernels"))
     )
     operands = [abstract(shape, dtype) for shape in shapes]
     (step,) = explain(subscripts, *operands, precision="default").steps

@@ -13,7 +13,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jax_cutensor import accelerate, contract, explain, options
-from jax_cutensor._selection import rules
+from jax_cutensor._algorithms.protocol import Fit, Prospect
+from jax_cutensor._algorithms.target import Target
+from jax_cutensor._algorithms.tiled.algorithm import Tiled
 from tests.helpers import (
     abstract,
     assert_close,
@@ -123,8 +125,8 @@ def test_each_device_loads_its_own_kernel(axis_type, imitation):
 def test_the_route_is_chosen_for_the_shards(axis_type, monkeypatch, caplog):
     """The whole pair is large enough for cuTENSOR, and so is a half, but no quarter."""
     arrays = operands([(64, 3, 2, 16), (3, 3, 2, 2)])
-    monkeypatch.setattr(rules, "is_small", lambda pair: pair.bytes < 40_000)
-    monkeypatch.setattr(rules, "_is_memory_bound", lambda pair: False)
+    monkeypatch.setattr(Target, "is_small", lambda _, pair: pair.bytes < 40_000)
+    monkeypatch.setattr(Tiled, "prospect", lambda *_: Prospect(Fit.BAD))
     product = functools.partial(contract, "awsc,wxus->auxc")
     for shape, is_large in [((2, 2), True), ((4,), False)]:
         mesh = make_mesh(axis_type, shape=shape)

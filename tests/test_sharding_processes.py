@@ -52,7 +52,7 @@ PRELUDE = """
     import functools, json, jax, numpy as np, pytest
     from jax import P, lax
     from jax_cutensor import contract, explain
-    from jax_cutensor._selection import rules
+    from jax_cutensor._algorithms import target
     from tests import helpers, stand_in
 
     SUBSCRIPTS = "awsc,wxus->auxc"
@@ -73,12 +73,12 @@ PRELUDE = """
                 yield jax.jit(function), [jax.NamedSharding(mesh, s) for s in SPECS]
 """
 
-# With `is_small` switched off, `auto` would measure these pairs.
+# With no pair counted as small, `auto` would measure these pairs.
 ON_THE_STAND_IN = """
     jax.config.update("jax_num_cpu_devices", 2)
     if {rank} is not None:
         jax.distributed.initialize("127.0.0.1:{port}", 2, {rank})
-    rules.is_small = lambda pair: False
+    target.SMALL_MS = 0
     a, b = helpers.operands([(8, 6, 2, 32), (6, 3, 2, 2)], "float32")
     with stand_in.activate(pytest.MonkeyPatch()) as imitation:
         imitation.SetFastestKernelRank({fastest})

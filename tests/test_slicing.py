@@ -207,7 +207,9 @@ def test_a_limit_that_cannot_be_met_names_the_least_that_can():
         explain(subscripts, *types, max_intermediate_bytes=least - 1)
 
 
-@pytest.mark.parametrize(("limit", "error"), [(-1, ValueError), ("1 GB", TypeError)])
+@pytest.mark.parametrize(
+    ("limit", "error"), [(-1, ValueError), ("1 G", ValueError), ([1], TypeError)]
+)
 def test_a_limit_must_be_a_number_of_bytes(limit, error):
     with pytest.raises(error, match="max_intermediate_bytes must be a whole number"):
         contract("i,i", np.ones(2), np.ones(2), max_intermediate_bytes=limit)
@@ -292,3 +294,48 @@ def test_steps_that_no_slice_changes_run_once_if_there_is_room(elements, hoisted
         with_gradients(sliced)(*arrays),
         with_gradients(functools.partial(jnp.einsum, subscripts))(*arrays),
     )
+
+
+@pytest.mark.parametrize("limit", [0.1 * 2**30, "102.4 MiB", np.float32(1.07e8)])
+def test_a_limit_as_people_write_it(limit):
+    types = [abstract((2**13, 2**13))] * 3
+    assert explain("ab,bc,ca->", *types, max_intermediate_bytes=limit).slices == 4
+
+
+@pytest.mark.parametrize(("dtype", "tiny"), [("float16", 2.0**-24), ("float32", 2e-38)])
+def test_ragged_slices_keep_the_smallest_numbers(dtype, tiny):
+    arrays = [np.full((7, 7), entry, dtype) for entry in (16, 16, 16)]
+    for operand in range(3):
+        given = [
+            *arrays[:operand],
+            np.full((7, 7), tiny, dtype),
+            *arrays[operand + 1 :],
+        ]
+        result = contract(
+            "ab,bc,ca->", *given, max_intermediate_bytes=16 * arrays[0].itemsize
+        )
+        assert float(result) == pytest.approx(7**3 * 256 * tiny, rel=1e-3, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("output", "strip"), [("ijkl", False), ("", False), ("j", True), ("", True)]
+)
+def test_ragged_slices_under_vmap_over_an_explicit_axis(output, strip):
+    subscripts = f"ij,ik,il,jk,jl,kl->{output}"
+    batch, other = operands([(4, 7, 7), (7, 7)], "complex128")
+
+    def network(first):
+        result = contract(
+            subscripts,
+            first,
+            *[other] * 5,
+            max_intermediate_bytes=16 * 16,
+            strip_exponent=strip,
+        )
+        return result[0] * (10 ** result[1]).astype(complex) if strip else result
+
+    mesh = jax.make_mesh((4,), ("x",), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh), jax.numpy_dtype_promotion("strict"):
+        result = jax.vmap(network)(jax.device_put(batch, jax.P("x")))
+    expected = [reference(subscripts, first, *[other] * 5) for first in batch]
+    assert_close(result, np.stack(expected))

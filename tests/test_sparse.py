@@ -11,11 +11,13 @@ import pytest
 from jax import lax
 
 from jax_cutensor import _shim, contract, contractions_saveable, options, sparse
-from jax_cutensor.sparse import BlockSparse, _cutensor, _grouped, _sectors
+from jax_cutensor._algorithms import bench
+from jax_cutensor.sparse import BlockSparse, _cutensor, _grouped
 from tests.helpers import (
     FLOATS,
     assert_close,
     cuda_program,
+    forget,
     has_cuda_graph,
     primitives,
     random,
@@ -105,13 +107,13 @@ def check_random_structures(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_structures_and_their_derivatives(route, seed):
+def test_random_structures_and_their_derivatives(sparse_route, seed):
     check_random_structures(seed)
 
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_structures_in_sectors(seed, monkeypatch):
-    monkeypatch.setattr(_sectors, "_CUTENSOR_FLOPS_PER_MS", 1e-9)
+    monkeypatch.setattr(_cutensor, "_EFFICIENCY", 1e-18)
     check_random_structures(seed)
 
 
@@ -148,7 +150,7 @@ def test_large_blocks_are_joined_into_a_product_for_each_sector():
         "iai->ai",
     ],
 )
-def test_expressions(route, subscripts):
+def test_expressions(sparse_route, subscripts):
     assert_alike(subscripts, lambda f: f, *tensors(subscripts, density=0.8))
 
 
@@ -181,13 +183,13 @@ def test_the_result_has_every_block_with_a_product_and_no_other():
     ],
     ids="-".join,
 )
-def test_dtypes(route, dtypes):
+def test_dtypes(sparse_route, dtypes):
     assert_alike("ik,ka->ai", lambda f: f, *tensors("ik,ka", 1, dtypes))
 
 
 @pytest.mark.parametrize("axes", [(0, None), (None, 1), (1, 0)], ids=str)
 @pytest.mark.parametrize("count", [0, 3])
-def test_vmap_and_its_gradient(route, axes, count):
+def test_vmap_and_its_gradient(sparse_route, axes, count):
     def stack(x, axis):
         scales = np.arange(1.0, count + 1)
         return x if axis is None else np.moveaxis(np.multiply.outer(scales, x), 0, axis)
@@ -203,13 +205,13 @@ def test_vmap_and_its_gradient(route, axes, count):
     assert_alike("ik,ka->ai", transform, *operands)
 
 
-def test_nested_vmap(route):
+def test_nested_vmap(sparse_route):
     pair = jax.tree.map(lambda x: random((2, 3, len(x))), tensors("ik,ka", 1))
     assert_alike("ik,ka->ai", lambda f: jax.vmap(jax.vmap(f)), *pair)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_scan_over_data_at_odd_offsets(route, dtype):
+def test_scan_over_data_at_odd_offsets(sparse_route, dtype):
     lhs, rhs = tensors("ii,ii", dtypes=[dtype] * 2, density=1, sections={"i": (1, 2)})
     stack = jax.tree.map(lambda x: random((5, len(x)), dtype), rhs)
 
@@ -221,6 +223,22 @@ def test_scan_over_data_at_odd_offsets(route, dtype):
         return jax.value_and_grad(lambda *xs: lax.scan(step, *xs)[1].sum(), (0, 1))
 
     assert_alike("ij,jk->ki", transform, lhs, stack)
+
+
+@pytest.mark.parametrize(("ratio", "dots"), [(1.5, 1), (0.5, 0)])
+def test_the_tuner_decides_between_matrix_products_and_cutensor(
+    imitation, monkeypatch, ratio, dots
+):
+    """The products are timed first, and `ratio` is cuTENSOR's time over theirs."""
+    races = []
+    monkeypatch.setattr(
+        bench, "_race", lambda *xs: races.append(xs) or [1.0, ratio][: len(xs[2])]
+    )
+    x = sparse.BlockSparse.from_blocks([[2000]] * 2, {(0, 0): np.eye(2000)})
+    for _ in range(2):
+        forget()
+        program = jax.jit(lambda x: sparse.contract("ij,jk", x, x)).lower(x).as_text()
+        assert (program.count("dot_general"), len(races)) == (dots, 2)
 
 
 def test_a_wide_batch_mode_runs_in_plain_jax(imitation, caplog):

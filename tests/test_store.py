@@ -1,17 +1,17 @@
 """The tuning cache's files."""
 
-import concurrent.futures
 import shutil
 import types
 from pathlib import Path
+from unittest import mock
 
+import jax
 import pytest
 
 from jax_cutensor import _disk, _shim, explain
-from jax_cutensor._routes import kernel, xla
-from jax_cutensor._selection import store, tuning
-from jax_cutensor._selection.decision import Decision
-from tests.helpers import H200, abstract, output_of
+from jax_cutensor._algorithms import DENSE, emulation, xla
+from jax_cutensor._algorithms.tiled.plan import Plan
+from tests.helpers import H200, abstract, forget
 
 
 def test_the_default_folder(monkeypatch, tmp_path):
@@ -21,6 +21,8 @@ def test_the_default_folder(monkeypatch, tmp_path):
     assert _disk.folder() == tmp_path / ".cache" / "jax_cutensor"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert _disk.folder() == tmp_path / "jax_cutensor"
+    monkeypatch.setenv("XDG_CACHE_HOME", "~/c")
+    assert _disk.folder() == tmp_path / ".cache" / "jax_cutensor"
 
 
 @pytest.fixture
@@ -34,7 +36,8 @@ def stored(tuning_cache, monkeypatch):
     monkeypatch.setattr(_shim, "local_gpu", lambda: gpu)
     monkeypatch.setattr(_shim, "properties", lambda gpu: H200)
     monkeypatch.setattr(_shim, "_load", lambda: 20900)
-    monkeypatch.setattr(tuning, "_jaxlib_version", lambda: "0.11.2")
+    monkeypatch.setattr(xla, "jaxlib_version", lambda: "0.11.2")
+    monkeypatch.setattr(emulation, "_load", lambda: 130100)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +56,7 @@ def test_format_1_still_opens(stored, subscripts, shapes, route):
 
 def test_a_tiling_in_format_1_keeps_its_meaning(stored, monkeypatch):
     plans = []
-    monkeypatch.setattr(kernel.Plan, "image", lambda *both: plans.append(both))
+    monkeypatch.setattr(Plan, "image", lambda *both: plans.append(both))
     operands = abstract((4, 2, 2**20, 2, 8)), abstract((2,) * 4)
     (step,) = explain("abcde,fgbd->afcge", *operands, precision="default").steps
     assert (step.route, len(step.timings_ms) >= 5) == ("kernel", True)
@@ -61,25 +64,24 @@ def test_a_tiling_in_format_1_keeps_its_meaning(stored, monkeypatch):
     assert plan.launch(pair).grid == (16384, 0, 128, 49248)
 
 
-def test_the_first_decision_stands():
-    first, second = (Decision(xla.Plan(), reason) for reason in ("first", "second"))
-    assert store.save({"pair": 1}, first) == first
-    store._remembered.clear()
-    assert store.save({"pair": 1}, second) == first
+@pytest.mark.parametrize(("ms", "route"), [(5.0, "cutensor"), (7.5, "xla")])
+def test_a_pair_in_format_1_costs_only_the_measurement_of_what_is_new(
+    stored, monkeypatch, ms, route
+):
+    """That file has XLA ahead of cuTENSOR's 7.6 ms, by 4%."""
+    measured = []
 
+    def measure(algorithm, pair, target, bench):
+        measured.append(algorithm.name)
+        bench.times[emulation.Plan(0)] = ms
 
-def test_readers_never_see_half_of_another_process_s_file(tuning_cache):
-    code = """
-    from jax_cutensor._routes import xla
-    from jax_cutensor._selection import store
-    from jax_cutensor._selection.decision import Decision
-    key, decision = {"pair": 1}, Decision(xla.Plan(), "long" * 10_000)
-    whole = 0
-    for _ in range(500):
-        store._write(store._path(key), key, decision)
-        whole += store._read(store._path(key), key) == decision
-    print(whole)
-    """
-    with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(output_of, [code] * 3)) == ["500"] * 3
-    assert len(list(tuning_cache.rglob("*.*"))) == 1
+    monkeypatch.setattr(emulation, "_least_ms", lambda *_: 0.0)
+    anywhere = mock.MagicMock(value=None)  # Our GPU is no device that JAX would take.
+    monkeypatch.setattr(jax, "default_device", anywhere)
+    for algorithm in DENSE:
+        monkeypatch.setattr(type(algorithm), "measure", measure)
+    operands = abstract((30, 30, 120, 120), "float64"), abstract((120,) * 4, "float64")
+    for _ in range(2):
+        (step,) = explain("ijcd,acbd->ijab", *operands, precision="default").steps
+        assert (step.route, measured) == (route, ["emulation"])
+        forget()

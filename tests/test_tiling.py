@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 
 from benchmarks import case
-from jax_cutensor._kernels import banks
-from jax_cutensor._kernels.layout import Layout
-from jax_cutensor._kernels.product import Product
-from jax_cutensor._routes import RefusedError, kernel
+from jax_cutensor._algorithms.plans import RefusedError
+from jax_cutensor._algorithms.tiled import algorithm as tiled
+from jax_cutensor._algorithms.tiled import banks
+from jax_cutensor._algorithms.tiled.layout import Layout
+from jax_cutensor._algorithms.tiled.product import Product
+from jax_cutensor._hardware import NOMINAL
 from tests.helpers import H200, best_plan, canonical_pair
 
 CASES = [
@@ -18,14 +20,14 @@ CASES = [
     for path in sorted(Path(case.__file__).with_name("cases").glob("*.json"))
     for each in case.load(path)
 ]
-GPU = kernel.NOMINAL
+GPU = NOMINAL
 
 
 @pytest.mark.parametrize("each", CASES, ids=lambda each: each.name)
 def test_every_candidate_fits_the_gpu_and_covers_the_pair(each):
     pair = canonical_pair(each.subscripts, each.shapes, each.dtypes)
     product = Product.of(pair)
-    for plan, _ in kernel.candidates(pair, GPU, None):
+    for plan, _ in tiled.candidates(pair, GPU, None):
         tiling, launch = plan.tiling, plan.launch(pair)
         shared, variant = launch.grid.shared_bytes, launch.variant
         assert shared == Layout(product, tiling).footprint().shared_bytes(tiling.stages)
@@ -66,7 +68,7 @@ def test_no_thread_adds_up_a_long_float32_sum_alone():
     tiling = best_plan(pair).tiling
     assert 2**34 / (tiling.chunks * tiling.workers[3]) <= 2100
     with pytest.raises(RefusedError, match="within workspace_limit"):
-        kernel.candidates(pair, GPU, 1000)
+        tiled.candidates(pair, GPU, 1000)
 
 
 def test_tensor_cores_keep_to_the_precision():
@@ -74,7 +76,7 @@ def test_tensor_cores_keep_to_the_precision():
         pair = canonical_pair(
             "ab,bc->ac", [(2**20, 32), (32, 32)], ["complex64"] * 2, precision
         )
-        return {plan.arithmetic(pair) for plan, _ in kernel.candidates(pair, GPU, None)}
+        return {plan.arithmetic(pair) for plan, _ in tiled.candidates(pair, GPU, None)}
 
     assert "tf32" in arithmetics("default")
     assert arithmetics("highest") == arithmetics("TF32_TF32_F32_X3") == {"float32"}

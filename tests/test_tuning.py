@@ -11,16 +11,13 @@ import jax
 import pytest
 
 from jax_cutensor import _shim, contract, explain, options
+from jax_cutensor._algorithms import bench, target, xla
+from jax_cutensor._algorithms.cutensor import algorithm as cutensor
+from jax_cutensor._algorithms.cutensor.plan import Plan
+from jax_cutensor._algorithms.plans import RefusedError
+from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._routes import RefusedError, cutensor, xla
-from jax_cutensor._selection import (
-    costs,
-    cutensor_search,
-    measurement,
-    rules,
-    search,
-    tuning,
-)
+from jax_cutensor._tuning import tuner
 from tests.helpers import (
     abstract,
     assert_close,
@@ -30,6 +27,7 @@ from tests.helpers import (
     operands,
     raising,
     reference,
+    set_race,
 )
 from tests.stand_in import make_plans
 
@@ -40,7 +38,7 @@ TYPES = [abstract(shape, "float64") for shape in SHAPES]
 
 @pytest.fixture(autouse=True)
 def _tune_small_pairs(imitation, without_nvrtc, monkeypatch):
-    monkeypatch.setattr(rules, "_SMALL_MS", 0)
+    monkeypatch.setattr(target, "SMALL_MS", 0)
     imitation.SetFastestKernelRank(2)
     forget()
     yield
@@ -50,16 +48,18 @@ def _tune_small_pairs(imitation, without_nvrtc, monkeypatch):
 @pytest.fixture
 def race(monkeypatch):
     """Sets XLA's time, against cuTENSOR's 1 ms."""
-
-    def set_time(ms):
-        monkeypatch.setattr(measurement, "race", lambda *_, **__: [1.0, ms])
-
-    set_time(9.0)
-    return set_time
+    set_race(monkeypatch, 9.0)
+    return functools.partial(set_race, monkeypatch)
 
 
 def lower():
     return jax.jit(functools.partial(contract, SUBSCRIPTS)).lower(*TYPES).as_text()
+
+
+def entries(folder):
+    """The cache's files, by their algorithm."""
+    paths = folder.rglob("*.json")
+    return {json.loads(path.read_bytes())["key"]["algorithm"]: path for path in paths}
 
 
 def step():
@@ -100,7 +100,7 @@ def test_measuring_64_bits_under_a_scoped_x64():
 
 def test_operands_are_filled_with_noise():
     tensor = Tensor("i", (200_003,), jax.numpy.dtype("complex64"))
-    (array,) = measurement._allocate(jax.devices("cpu")[0], [tensor], 1)
+    (array,) = bench._allocate(jax.devices("cpu")[0], [tensor], 1)
     assert ((abs(array.real) > 0) & (abs(array.imag) > 0) & (abs(array) < 2)).all()
 
 
@@ -134,40 +134,36 @@ def test_a_tie_goes_to_xla_unless_it_copies_much(
 
 
 @pytest.mark.parametrize(
-    ("dtype", "terms", "name"),
-    [("float64", 128, "xla (untuned)"), ("float64", 8, "xla"), ("float32", 128, "xla")],
+    ("dtype", "terms", "is_tuned"),
+    [("float64", 128, False), ("float64", 8, True), ("float32", 128, True)],
 )
-def test_only_broad_float64_pairs_race_untuned_xla(
-    race, monkeypatch, dtype, terms, name
-):
-    monkeypatch.setattr(measurement.Bench, "milliseconds", lambda *_: 1.0)
-    types = abstract((32, terms, 32), dtype), abstract((1024, terms), dtype)
-    assert name in explain(SUBSCRIPTS, *types).steps[0].timings_ms
+def test_only_broad_float64_pairs_race_untuned_xla(monkeypatch, dtype, terms, is_tuned):
+    races = []
+    monkeypatch.setattr(bench, "_race", lambda *xs: races.append(xs[-1]) or [1.0, 9.0])
+    monkeypatch.setattr(Plan, "time", lambda *_: 1.0)
+    explain(
+        SUBSCRIPTS, abstract((32, terms, 32), dtype), abstract((1024, terms), dtype)
+    )
+    assert races == [is_tuned]
 
 
 def test_cutensor_stays_when_xla_cannot_be_raced(monkeypatch):
     error = jax.errors.JaxRuntimeError("INTERNAL: no kernel")
-    monkeypatch.setattr(measurement, "race", raising(error))
+    monkeypatch.setattr(bench, "_race", raising(error))
     assert (step().route, step().reason) == (
         "cutensor",
-        "XLA's candidate failed: INTERNAL: no kernel",
-    )
-    monkeypatch.setattr(measurement, "free_bytes", lambda gpu: 6000)
-    (crowded,) = explain(SUBSCRIPTS, *map(abstract, SHAPES)).steps
-    assert (crowded.route, crowded.reason) == (
-        "cutensor",
-        "the GPU has no room for XLA's copies",
+        "XLA was not measured: INTERNAL: no kernel",
     )
 
 
 def test_a_candidate_that_fails_to_run_is_skipped(imitation, race, monkeypatch):
-    time = measurement.Bench.milliseconds
+    time = Plan.time
 
-    def fail_at_rank_2(bench, plan, pair, to_beat):
+    def fail_at_rank_2(plan, *arguments):
         imitation.FailOnce(b"cutensorContract" if plan.kernel_rank == 2 else b"")
-        return time(bench, plan, pair, to_beat)
+        return time(plan, *arguments)
 
-    monkeypatch.setattr(measurement.Bench, "milliseconds", fail_at_rank_2)
+    monkeypatch.setattr(Plan, "time", fail_at_rank_2)
     assert "kernel_rank = 0" in lower()
 
 
@@ -177,15 +173,16 @@ def test_global_debugging_flags_do_not_reach_a_measurement(monkeypatch, flag):
     monkeypatch.setattr(
         jax.lax, "empty", lambda s, t: jax.numpy.full(s, jax.numpy.nan).astype(t)
     )
-    measurement._allocator.cache_clear()
+    bench._allocator.cache_clear()
     jax.config.update(flag, True)
     try:
         assert "xla" in step().timings_ms
     finally:
         jax.config.update(flag, False)
-        measurement._allocator.cache_clear()
+        bench._allocator.cache_clear()
 
 
+@pytest.mark.filterwarnings("ignore:NVRTC could not be loaded")
 def test_one_process_of_many_does_not_fall_back_alone(monkeypatch):
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     monkeypatch.setattr(_shim, "_load", lambda: "Run `pip install`")
@@ -194,7 +191,7 @@ def test_one_process_of_many_does_not_fall_back_alone(monkeypatch):
 
 
 def test_xla_is_not_compiled_when_it_has_no_chance(monkeypatch):
-    monkeypatch.setattr(costs, "xla_floor_ms", lambda *_: 1.5)
+    monkeypatch.setattr(xla.Xla, "bound_ms", lambda *_: 1.5)
     assert step().route == "cutensor"
     assert not any(name.startswith("xla") for name in step().timings_ms)
 
@@ -211,10 +208,11 @@ def test_xla_is_not_compiled_when_it_has_no_chance(monkeypatch):
 def test_more_workspace_must_earn_its_place(name, hungry_ms, wins):
     tensor = Tensor("i", (10**6,), jax.numpy.dtype("float64"))
     pair = Pair(tensor, tensor, tensor, "default")
-    lean, hungry = cutensor.Plan("64F"), cutensor.Plan("64F", workspace_bytes=2**30)
-    assert search._best(
-        {hungry: hungry_ms, lean: 1.0}, pair, search._WORKSPACE_PRICE[name]
-    ) == (hungry if wins else lean)
+    lean, hungry = Plan("64F"), Plan("64F", workspace_bytes=2**30)
+    named = target.Target.unknown(Options(name))
+    assert tuner._best({hungry: hungry_ms, lean: 1.0}, pair, named) == (
+        hungry if wins else lean
+    )
 
 
 @pytest.mark.parametrize(
@@ -231,7 +229,7 @@ def test_only_permitted_arithmetic_is_tried(race, precision, computes):
 
 
 def test_the_time_budget(race, monkeypatch):
-    monkeypatch.setattr(cutensor_search, "_BUDGET_SECONDS", 0)
+    monkeypatch.setattr(cutensor, "_BUDGET_SECONDS", 0)
     assert sum("#" in name for name in step().timings_ms) == 1
 
 
@@ -270,55 +268,54 @@ def test_other_versions_of_cutensor_measure_again(imitation, race, monkeypatch):
     assert "kernel_rank = 1" in lower()
 
 
-def test_the_rules_decide_when_cutensor_refuses_and_that_is_cached(monkeypatch):
+def test_a_refusal_is_cached(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(cutensor, "default_plan", raising(RefusedError("no")))
+        patch.setattr(cutensor.Cutensor, "default_plan", raising(RefusedError("never")))
         first = step()
-    assert (first.route, "not measured" in first.reason) == ("xla", True)
+    assert (first.route, "never" in first.reason) == ("xla", True)
     forget()
     assert step() == first
 
 
 @pytest.mark.parametrize(
-    ("where", "reason"),
+    ("where", "reason", "stored"),
     [
-        ("no room", "not measured: the GPU has no room"),
-        ("the allocator", "not measured: RESOURCE_EXHAUSTED"),
-        ("cutensorCreatePlan", "not measured: cutensorCreatePlan returned"),
-        ("cutensorContract", "not measured: cutensorContract returned"),
-        ("cuStreamCreate", "not measured: cuStreamCreate returned"),
-        ("one candidate", "faster than XLA"),
-        ("no room for XLA", "no room for XLA's copies"),
-        ("compiling XLA's", "XLA's candidate failed: RESOURCE_EXHAUSTED"),
-        ("running XLA's", "XLA's candidate failed: RESOURCE_EXHAUSTED"),
+        ("no room", "not measured: the GPU has no room", []),
+        ("the allocator", "not measured: RESOURCE_EXHAUSTED", []),
+        ("cutensorCreatePlan", "not measured: cutensorCreatePlan returned", []),
+        ("cutensorContract", "faster than XLA", ["XLA"]),
+        ("cuStreamCreate", "not measured: cuStreamCreate returned", []),
+        ("one candidate", "faster than XLA", ["XLA"]),
+        ("no room for XLA", "no room for a whole program", ["cuTENSOR"]),
+        ("compiling XLA's", "XLA was not measured: RESOURCE_EXHAUSTED", ["cuTENSOR"]),
+        ("running XLA's", "XLA was not measured: RESOURCE_EXHAUSTED", ["cuTENSOR"]),
     ],
 )
 def test_a_shortage_of_memory_decides_only_for_this_process(
-    imitation, race, monkeypatch, tuning_cache, where, reason
+    imitation, race, monkeypatch, tuning_cache, where, reason, stored
 ):
-    exhausted = "RESOURCE_EXHAUSTED: Out of memory\nwhile allocating"
-    time = measurement.Bench.milliseconds
+    exhausted, time = "RESOURCE_EXHAUSTED: Out of memory\nwhile allocating", Plan.time
 
-    def starve_rank_2(bench, plan, pair, to_beat):
+    def starve_rank_2(plan, *arguments):
         if plan.kernel_rank == 2:
             imitation.RunOutOfMemoryOnce(b"cutensorContract")
-        return time(bench, plan, pair, to_beat)
+        return time(plan, *arguments)
 
     patches = {
-        "no room": (measurement, "free_bytes", lambda gpu: 1000),
+        "no room": (bench.Bench, "free_bytes", 1000),
         "the allocator": (
-            measurement,
+            bench,
             "_allocator",
             lambda *_: raising(ValueError(exhausted)),
         ),
-        "one candidate": (measurement.Bench, "milliseconds", starve_rank_2),
-        "no room for XLA": (measurement, "free_bytes", lambda gpu: 10_000),
+        "one candidate": (Plan, "time", starve_rank_2),
+        "no room for XLA": (bench.Bench, "free_bytes", 10_000),
         "compiling XLA's": (
-            measurement,
-            "race",
+            bench,
+            "_race",
             raising(jax.errors.JaxRuntimeError(exhausted)),
         ),
-        "running XLA's": (measurement, "race", raising(ValueError(exhausted))),
+        "running XLA's": (bench, "_race", raising(ValueError(exhausted))),
     }
     if where == "cutensorCreatePlan":  # So that the shim holds no plan for the pair.
         make_plans(range(50_000, 50_000 + _shim.native.CACHE_CAPACITY))
@@ -332,16 +329,19 @@ def test_a_shortage_of_memory_decides_only_for_this_process(
     arrays = operands(SHAPES)
     assert_close(contract(SUBSCRIPTS, *arrays), reference(SUBSCRIPTS, *arrays))
     assert step() == first
-    assert not list(tuning_cache.rglob("*.json"))
+    assert list(entries(tuning_cache)) == stored
 
     forget()
     assert "kernel_rank = 2" in lower()
     assert step().reason == "it measured faster than XLA"
-    assert list(tuning_cache.rglob("*.json"))
+    assert entries(tuning_cache).keys() == {"cuTENSOR", "XLA"}
 
 
-def test_a_failed_measurement_frees_its_arrays_at_once(imitation):
-    imitation.RunOutOfMemoryOnce(b"cutensorContract")
+def test_a_failed_measurement_frees_its_arrays_at_once(monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(Plan, "time", fail)
     gc.collect()
     gc.disable()
     try:
@@ -360,13 +360,13 @@ def test_a_failed_measurement_frees_its_arrays_at_once(imitation):
         lambda text: "[1, 2]",
         lambda text: '{"name": "something else"}',
         lambda text: text.replace('"kernel_rank": 2', '"kernel_rank": 0'),
-        lambda text: text.replace('"format": 1', '"format": 99'),
+        lambda text: text.replace('"format": 2', '"format": 99'),
     ],
     ids=["empty", "cut short", "a list", "foreign", "altered", "newer"],
 )
 def test_a_damaged_entry_costs_one_measurement(imitation, race, tuning_cache, damage):
     first = lower()
-    (entry,) = tuning_cache.rglob("*.json")
+    entry = entries(tuning_cache)["cuTENSOR"]
     entry.write_text(damage(entry.read_text()))
     forget()
     runs = imitation.ContractionsRun()
@@ -395,13 +395,16 @@ def test_threads_measure_a_pair_once(race, caplog):
         concurrent.futures.ThreadPoolExecutor(8) as pool,
     ):
         assert len(set(pool.map(work, range(8)))) == 1
-    assert caplog.text.count("Tuning abc,db->adc") == 1
-    assert "Chose cutensor(64F, default #2" in caplog.text
+    assert re.findall("Tuning abc,db->adc .* on (.*)", caplog.text) == [
+        "cuTENSOR",
+        "XLA",
+    ]
+    assert "Found cutensor(64F, default #2" in caplog.text
 
 
 def test_a_long_wait_is_announced_once(race, monkeypatch, caplog):
-    monkeypatch.setattr(tuning, "_QUIET_SECONDS", 0)
-    monkeypatch.setattr(tuning, "_seconds_spent", 0)
+    monkeypatch.setattr(tuner, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(tuner, "_seconds_spent", 0)
     explain(SUBSCRIPTS, *TYPES)
     explain(SUBSCRIPTS, *map(abstract, SHAPES))
     assert [record.levelname for record in caplog.records] == ["WARNING"]
@@ -418,6 +421,7 @@ def test_a_long_wait_is_announced_once(race, monkeypatch, caplog):
         ("--xla_gpu_deterministic_ops=false --xla_gpu_autotune_level=4", True, 1, True),
     ],
 )
+@pytest.mark.filterwarnings("ignore:NVRTC could not be loaded")
 def test_repeatable_runs_ignore_the_cache_too(
     race, monkeypatch, flags, autotune, processes, measures
 ):

@@ -1,5 +1,5 @@
 // The extents and strides of one contraction, which a kernel takes as an argument.
-// jax_cutensor/_kernels/geometry.py writes these. Strides are in bytes.
+// jax_cutensor/_algorithms/tiled/geometry.py writes these. Strides are in bytes.
 
 #pragma once
 

@@ -87,8 +87,19 @@ inline void MultiplyOnTensorCore(const double (&top)[1], const double (&bottom)[
                                  const double (&column)[1], double& top_left,
                                  double& top_right, double& bottom_left,
                                  double& bottom_right) {
+#if __CUDA_ARCH__ >= 900
   asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 "
       "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
       : "+d"(top_left), "+d"(top_right), "+d"(bottom_left), "+d"(bottom_right)
       : "d"(top[0]), "d"(bottom[0]), "d"(column[0]));
+#else  // An A100 takes eight rows at a time.
+  auto multiply = [&](double row, double& left, double& right) {
+    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, "
+        "%1};"
+        : "+d"(left), "+d"(right)
+        : "d"(row), "d"(column[0]));
+  };
+  multiply(top[0], top_left, top_right);
+  multiply(bottom[0], bottom_left, bottom_right);
+#endif
 }

@@ -1,5 +1,6 @@
 // What a kernel is compiled for. The macros are the fields of `Variant`, in
-// jax_cutensor/_kernels/variant.py. No extent, stride or order of modes is among them.
+// jax_cutensor/_algorithms/tiled/variant.py. No extent, stride or order of modes is
+// among them.
 
 #pragma once
 

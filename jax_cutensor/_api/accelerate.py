@@ -1,27 +1,18 @@
 """Sends the dots of a function that knows nothing of us through the primitive."""
 
 import functools
-import operator
-import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 
-from jax_cutensor import _compat
-from jax_cutensor._api.folding import replace_dots
-from jax_cutensor._options import Options, current_options
+from jax_cutensor._options import current_options
+from jax_cutensor._program.rewriting import rewrite
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-
-# JAX keys its executables on a jaxpr's identity, so each must be rewritten only once.
-# `None` stands for no change: the jaxpr itself would keep its own entry alive.
-_rewritten: weakref.WeakKeyDictionary[Any, dict[Options, Any]] = (
-    weakref.WeakKeyDictionary()
-)
 
 
 def accelerate(fn: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -45,7 +36,7 @@ def accelerate(fn: Callable[Parameters, Result]) -> Callable[Parameters, Result]
     @functools.wraps(fn, updated=())  # A callable object's attributes are its own.
     def accelerated(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         jaxpr, assemble = _trace(lambda: fn(*args, **kwargs))
-        return assemble(jaxpr_as_fun(_rewrite(jaxpr, current_options()))())
+        return assemble(jaxpr_as_fun(rewrite(jaxpr, current_options()))())
 
     return accelerated
 
@@ -67,43 +58,3 @@ def _trace(thunk: Callable[[], Result]) -> tuple[Any, Callable[[list[Any]], Resu
         return tree.unflatten([next(arrays) if x is None else x for x in others])
 
     return jax.make_jaxpr(arrays_of_result)(), assemble
-
-
-def _rewrite(value: Any, options: Options) -> Any:
-    """Rewrites the jaxprs in a parameter. It is the same object if none changes."""
-    if isinstance(value, tuple):
-        items = [_rewrite(item, options) for item in value]
-        if _are_identical(items, value):
-            return value
-        return getattr(value, "_make", tuple)(items)  # It may be a named tuple.
-    if not isinstance(value, Jaxpr | ClosedJaxpr):
-        return value
-    versions = _rewritten.setdefault(value, {})
-    if options not in versions:
-        versions[options] = _rewrite_jaxpr(value, options)
-    return versions[options] or value
-
-
-def _rewrite_jaxpr(jaxpr: Any, options: Options) -> Any | None:
-    if not isinstance(jaxpr, Jaxpr):  # Older JAX wraps one to attach its constants.
-        inner = _rewrite(jaxpr.jaxpr, options)
-        return None if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
-    equations = [_rewrite_parameters(equation, options) for equation in jaxpr.eqns]
-    equations = replace_dots(equations, jaxpr.outvars, options)
-    if _are_identical(equations, jaxpr.eqns):
-        return None
-    return jaxpr.replace(eqns=equations)
-
-
-def _rewrite_parameters(equation: JaxprEqn, options: Options) -> JaxprEqn:
-    if _compat.is_compiled_apart(equation):
-        return equation
-    params = {name: _rewrite(x, options) for name, x in equation.params.items()}
-    if _are_identical(params.values(), equation.params.values()):
-        return equation
-    rewritten: JaxprEqn = equation.replace(params=params)
-    return rewritten
-
-
-def _are_identical(new: Collection[Any], old: Collection[Any]) -> bool:
-    return len(new) == len(old) and all(map(operator.is_, new, old))

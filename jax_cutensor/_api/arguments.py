@@ -14,7 +14,7 @@ from jax_cutensor import _meshes, _precision
 from jax_cutensor._network import evaluation, parsing, paths, slicing
 from jax_cutensor._network.request import Request
 from jax_cutensor._network.schedule import Schedule, schedule
-from jax_cutensor._options import whole_bytes
+from jax_cutensor._units import whole_bytes
 from jax_cutensor.sparse import BlockSparse
 
 
@@ -26,13 +26,13 @@ def read(
     preferred_element_type: DTypeLike | None,
     out_sharding: NamedSharding | PartitionSpec | None,
     conjugate: Sequence[bool] | None,
-    max_intermediate_bytes: int | None,
+    max_intermediate_bytes: float | str | None,
     strip_exponent: bool,
 ) -> tuple[Request, list[Any]]:
     expression, given = parsing.split_arguments(*arguments)
     operands = [_operand(value, index) for index, value in enumerate(given)]
     network = parsing.to_network(expression, tuple(map(np.shape, operands)))
-    preferred_dtype = _preferred_dtype(preferred_element_type)
+    preferred_dtype = dtype_name(preferred_element_type)
     if not isinstance(strip_exponent, bool | np.bool_):
         raise TypeError(f"strip_exponent must be a bool, but is {strip_exponent!r}.")
     if max_intermediate_bytes is None:
@@ -48,6 +48,15 @@ def read(
         out_sharding=_out_sharding(out_sharding),
         strip_exponent=bool(strip_exponent),
     )
+    if (
+        request.strip_exponent
+        and request.out_sharding
+        and request.out_sharding.spec.unreduced
+    ):
+        raise ValueError(
+            "strip_exponent=True needs the whole sum to find its size, so out_sharding "
+            "cannot be unreduced."
+        )
     return request, operands
 
 
@@ -119,7 +128,7 @@ def _conjugate(flags: Any, count: int) -> tuple[bool, ...]:
     return tuple(map(bool, flags))
 
 
-def _preferred_dtype(dtype: DTypeLike | None) -> str | None:
+def dtype_name(dtype: DTypeLike | None) -> str | None:
     if dtype is None:
         return None
     if any(dtype is builtin for builtin in (int, float, complex)):

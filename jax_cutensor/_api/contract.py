@@ -25,7 +25,7 @@ class _Keywords(TypedDict, total=False):
     preferred_element_type: DTypeLike | None
     out_sharding: NamedSharding | PartitionSpec | None
     conjugate: Sequence[bool] | None
-    max_intermediate_bytes: int | None
+    max_intermediate_bytes: float | str | None
 
 
 @overload
@@ -57,7 +57,7 @@ def contract(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
     conjugate: Sequence[bool] | None = None,
-    max_intermediate_bytes: int | None = None,
+    max_intermediate_bytes: float | str | None = None,
     strip_exponent: bool = False,
 ) -> Result:
     """Einstein summation, as `jax.numpy.einsum`, with each pair on its fastest route.

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
 from jax_cutensor import _compat
+from jax_cutensor._api import arguments
 from jax_cutensor._api.contract import contract
 from jax_cutensor._network.parsing import Shape
 from jax_cutensor._pair import Subscripts
@@ -75,6 +76,31 @@ def dot_general(
     Returns:
       An array with the batch axes, then the other axes of `lhs`, then those of `rhs`.
     """
+    summed, batch = (
+        (tuple(map(operator.index, left)), tuple(map(operator.index, right)))
+        for left, right in dimension_numbers
+    )
+    result: jax.Array = _dot_general(
+        lhs,
+        rhs,
+        (summed, batch),
+        tuple(precision) if isinstance(precision, list) else precision,
+        arguments.dtype_name(preferred_element_type),
+        out_sharding,
+    )
+    return result
+
+
+# An eager call then runs one cached executable.
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=_compat.INLINE)
+def _dot_general(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike,
+    preferred_element_type: str | None,
+    out_sharding: NamedSharding | PartitionSpec | None,
+) -> jax.Array:
     # lax checks the arguments and names the result's type, as it does not promote
     # in the way of jax.numpy.
     lax_dot = functools.partial(

@@ -1,7 +1,8 @@
 """`explain`: traces a contraction, and asks for each step what lowering would."""
 
+import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,15 +11,15 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jax_cutensor import _dtypes
-from jax_cutensor._api import arguments, placement
+from jax_cutensor._algorithms import xla
+from jax_cutensor._api import arguments
 from jax_cutensor._api.explanation import Explanation, Step
-from jax_cutensor._network import evaluation, memory
+from jax_cutensor._network import evaluation, foresight, memory
 from jax_cutensor._network.paths import Optimize
 from jax_cutensor._network.request import Request
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._routes import xla
-from jax_cutensor._selection.choice import choose
-from jax_cutensor._selection.decision import Decision
+from jax_cutensor._primitive import placement
+from jax_cutensor._tuning.records import Decision
 
 
 def explain(
@@ -30,7 +31,7 @@ def explain(
     preferred_element_type: DTypeLike | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
     conjugate: Sequence[bool] | None = None,
-    max_intermediate_bytes: int | None = None,
+    max_intermediate_bytes: float | str | None = None,
     strip_exponent: bool = False,
 ) -> Explanation:
     """Says how `contract` would run with these arguments, and why.
@@ -59,11 +60,11 @@ def explain(
         )
     work = _trace(request, arrays, schedule.widths)
     pairs = [item for item in work.values() if isinstance(item, Pair)]
-    shards = iter(placement.shards(request, arrays, pairs))
+    shards = collections.deque(foresight.shards(request, arrays, pairs))
     steps, flops = [], 0
     for number, item in work.items():
         if isinstance(item, Pair):
-            step = _pair_step(item, next(shards))
+            step = _pair_step(item, shards.popleft(), (each.pair for each in shards))
         else:
             step = _single_step(*item)
         if number in schedule.hoisted:
@@ -107,28 +108,30 @@ def _trace(
     return work
 
 
-def _decide(shard: placement.Shard) -> Decision:
-    pair, options, target = shard.pair.canonical(), shard.options, shard.target
-    if max(tensor.size for tensor in pair.tensors) > memory.MOST_ELEMENTS:
-        return Decision(xla.Plan(), "no memory could hold it")
-    if target.is_imagined and options.route == "auto":
-        on_gpu = choose(pair, options, target)
-        ruled = f"the rules say {on_gpu.plan.route}: {on_gpu.reason}"
-        return Decision(xla.Plan(), f"no GPU here; on one, {ruled}")
-    return choose(pair, options, target)
+def _decide(shard: foresight.Shard, upcoming: Iterable[Pair]) -> Decision:
+    def on_xla(reason: str) -> Decision:
+        return Decision(xla.Xla.route, xla.Plan(), reason)
+
+    if max(tensor.size for tensor in shard.pair.tensors) > memory.MOST_ELEMENTS:
+        return on_xla("no memory could hold it")
+    if not _dtypes.is_supported(shard.pair.out.dtype):
+        return on_xla("the result is an integer, bool or 8-bit type")
+    addressable = (each for each in upcoming if each.bytes <= memory.MOST_ELEMENTS)
+    decision = placement.decide(shard.pair, shard.target, addressable)
+    if shard.target.is_imagined and shard.target.options.route == "auto":
+        ruled = f"the rules say {decision.route}: {decision.reason}"
+        return on_xla(f"no GPU here; on one, {ruled}")
+    return decision
 
 
-def _pair_step(pair: Pair, shard: placement.Shard) -> Step:
-    canonical = shard.pair.canonical()
+def _pair_step(pair: Pair, shard: foresight.Shard, upcoming: Iterable[Pair]) -> Step:
+    canonical, decision = shard.pair.canonical(), _decide(shard, upcoming)
+    arithmetic = pair.out.dtype.name
     if _dtypes.is_supported(pair.out.dtype):
-        decision = _decide(shard)
         arithmetic = decision.plan.arithmetic(canonical)
-        is_on_cpu = decision.plan.route == "xla" and shard.target.is_imagined
+        is_on_cpu = decision.route == "xla" and shard.target.is_imagined
         if arithmetic == "tf32" and is_on_cpu:
             arithmetic = "float32"
-    else:
-        decision = Decision(xla.Plan(), "the result is an integer, bool or 8-bit type")
-        arithmetic = pair.out.dtype.name
     return Step(
         subscripts=str(pair.subscripts),
         operands=(str(pair.lhs), str(pair.rhs)),
@@ -137,7 +140,7 @@ def _pair_step(pair: Pair, shard: placement.Shard) -> Step:
         result_bytes=pair.out.bytes,
         workspace_bytes=decision.plan.workspace(canonical),
         arithmetic=arithmetic,
-        route=decision.plan.route,
+        route=decision.route,
         reason=decision.reason + shard.remark,
         timings_ms=dict(decision.timings_ms),
     )
@@ -156,7 +159,7 @@ def _single_step(operand: Tensor, result: Tensor) -> Step:
         result_bytes=result.bytes,
         workspace_bytes=0,
         arithmetic=arithmetic.name,
-        route=xla.Plan.route,
+        route=xla.Xla.route,
         reason="it has one operand",
         timings_ms={},
     )

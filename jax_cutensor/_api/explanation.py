@@ -2,7 +2,6 @@
 
 import dataclasses
 import html
-import re
 
 from jax_cutensor._units import in_bytes, rounded
 
@@ -93,13 +92,9 @@ class Explanation:
 
 
 def _best_times(timings_ms: dict[str, float]) -> str:
-    """The race, if there was one, and else the best time of each route's plans."""
-    raced, best = {}, dict[str, float]()
-    for name, ms in timings_ms.items():
-        if plan := re.match(r"(\w+)\(", name):
-            best[plan[1]] = min(ms, best.get(plan[1], ms))
-        else:
-            raced[name] = ms
-    return (
-        ", ".join(f"{route} {ms:.3g}" for route, ms in (raced or best).items()) or "-"
-    )
+    """The best time of each algorithm's plans, whose names differ only in brackets."""
+    best: dict[str, float] = {}
+    for plan, ms in timings_ms.items():
+        name = plan.partition("(")[0]
+        best[name] = min(ms, best.get(name, ms))
+    return ", ".join(f"{name} {ms:.3g}" for name, ms in best.items()) or "-"

@@ -1,9 +1,8 @@
 """`ncon`, the network notation of tensor-network codes."""
 
 import collections
-import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import jax
@@ -12,9 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_cutensor._api.contract import contract
 from jax_cutensor._network import paths
-
-# For each label, the tensor's index and the size of each axis that has it.
-_Legs = Mapping[int, Sequence[tuple[int, int]]]
+from jax_cutensor._network.labels import in_order_of
 
 
 @overload
@@ -100,13 +97,17 @@ def ncon(
         )
 
     summed = sorted(label for label in legs if label > 0)
-    is_auto = paths.hashable(keywords.get("optimize")) == paths.Auto()
+    optimize = keywords.get("optimize")
+    is_auto = (
+        isinstance(optimize, str | None) and paths.hashable(optimize) == paths.Auto()
+    )
     if order is not None:
         if not is_auto:
             raise ValueError("order and optimize each give a path. Pass only one.")
         summed = _read_order("order", order, "positive", summed)
     if is_auto:
-        pairs = _in_order_of(summed, legs, len(tensors))
+        bonds = ([index for index, _ in legs[label]] for label in summed)
+        pairs = in_order_of(bonds, len(tensors))
         path = paths.Auto((pairs,)) if order is None else paths.Order(pairs)
         keywords["optimize"] = path
     return contract(*arguments, output, **keywords)
@@ -126,32 +127,6 @@ def _read_order(name: str, given: Any, kind: str, labels: list[int]) -> list[int
             f"{sorted(wanted - counts)}, and has {sorted(counts - wanted)} too many."
         )
     return order
-
-
-def _in_order_of(summed: Sequence[int], legs: _Legs, count: int) -> paths.Pairs:
-    """Each label in turn joins its two tensors. Outer products come last."""
-    joined_into = list(range(count))
-    pairs = []
-
-    def holder(tensor: int) -> int:
-        while joined_into[tensor] != tensor:
-            # Skipping a generation keeps later walks short.
-            joined_into[tensor] = joined_into[joined_into[tensor]]
-            tensor = joined_into[tensor]
-        return tensor
-
-    def join(lhs: int, rhs: int) -> int:
-        pairs.append((lhs, rhs))
-        joined_into[lhs] = joined_into[rhs] = product = len(joined_into)
-        joined_into.append(product)
-        return product
-
-    for label in summed:
-        lhs, rhs = sorted(holder(tensor) for tensor, _ in legs[label])
-        if lhs != rhs:
-            join(lhs, rhs)
-    functools.reduce(join, list(dict.fromkeys(map(holder, range(count)))))
-    return tuple(pairs)
 
 
 def _read_labels(labels: Any, shape: tuple[int, ...], index: int) -> list[int]:

@@ -5,7 +5,7 @@ a power of ten. An exponent is an integer, so it has no derivative.
 """
 
 import decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,8 +30,13 @@ class Scaled(NamedTuple):
 
 def zeros(like: Scaled, dtype: DType) -> Scaled:
     """The start of a sum of tensors with the shape of `like`."""
-    exponent = None if like.exponent is None else jnp.int32(_NO_EXPONENT)
-    return Scaled(jnp.zeros(like.value.shape, dtype), exponent)
+
+    def full(shape: tuple[int, ...], fill: int, dtype: Any) -> jax.Array:
+        # JAX would make a scalar a literal, which `vmap` cannot shard over a mesh.
+        return jnp.full((1, *shape), fill, dtype).reshape(shape)
+
+    exponent = None if like.exponent is None else full((), _NO_EXPONENT, np.int32)
+    return Scaled(full(like.value.shape, 0, dtype), exponent)
 
 
 @jax.jit
@@ -49,12 +54,14 @@ def normalised(value: jax.Array, *exponents: jax.Array) -> Scaled:
 def add(total: Scaled, term: Scaled) -> Scaled:
     if total.exponent is None or term.exponent is None:
         return Scaled(total.value + term.value)
-    both = Scaled(
-        jnp.stack([_peak(total.value), _peak(term.value)]),
-        jnp.stack([total.exponent, term.exponent]),
+    # Unlike `stack`, this works under a `vmap` whose axis is sharded in only one.
+    is_first = np.array([True, False])
+    factors, exponent = _alignment(
+        jnp.where(is_first, _peak(total.value), _peak(term.value)),
+        jnp.where(is_first, total.exponent, term.exponent),
     )
-    factors, exponent = _alignment(both)
-    return Scaled(total.value * factors[0] + term.value * factors[1], exponent)
+    first, second = factors.astype(total.value.dtype)
+    return Scaled(total.value * first + term.value * second, exponent)
 
 
 def with_one_exponent(stack: Scaled) -> Scaled:
@@ -62,8 +69,9 @@ def with_one_exponent(stack: Scaled) -> Scaled:
     if stack.exponent is None:
         return stack
     value = stack.value
-    factors, exponent = _alignment(Scaled(jax.vmap(_peak)(value), stack.exponent))
-    return Scaled(value * factors.reshape(-1, *[1] * (value.ndim - 1)), exponent)
+    factors, exponent = _alignment(jax.vmap(_peak)(value), stack.exponent)
+    factors = factors.reshape(-1, *[1] * (value.ndim - 1)).astype(value.dtype)
+    return Scaled(value * factors, exponent)
 
 
 @jax.jit
@@ -94,13 +102,12 @@ def _peak(value: jax.Array) -> jax.Array:
     return jnp.max(abs(value), initial=0)
 
 
-def _alignment(peaks: Scaled) -> tuple[jax.Array, jax.Array]:
+def _alignment(peaks: jax.Array, exponents: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Factors that bring tensors with these peaks to one exponent, and that one."""
-    assert peaks.exponent is not None
     # The exponent of a zero means nothing, and must not make the others underflow.
-    highest = jnp.max(jnp.where(peaks.value == 0, _NO_EXPONENT, peaks.exponent))
-    highest = jnp.where(highest == _NO_EXPONENT, jnp.max(peaks.exponent), highest)
-    shifts, dtype = peaks.exponent - highest, peaks.value.dtype
+    highest = jnp.max(jnp.where(peaks == 0, _NO_EXPONENT, exponents))
+    highest = jnp.where(highest == _NO_EXPONENT, jnp.max(exponents), highest)
+    shifts, dtype = exponents - highest, peaks.dtype
     factors = _power_of_two(_in_range(shifts, dtype), dtype)
     return jnp.where(shifts < jnp.finfo(dtype).minexp, 0, factors), highest
 

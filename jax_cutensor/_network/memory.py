@@ -35,14 +35,15 @@ def check(planned: Schedule, itemsize: int) -> None:
         ),
         default=0,
     )
-    # No path is to blame if the result is larger still.
-    is_path_s = needed > itemsize * slicing.size(network.output, extents)
-    if is_path_s and needed > (available := _available_bytes()):
+    if needed <= itemsize * slicing.size(network.output, extents):
+        return  # No path is to blame if the result is larger still.
+    name, available = _available_memory()
+    if needed > available:
         warnings.warn(
-            f"This contraction of {len(network.inputs)} operands will run out of "
-            f"memory: its intermediates take {in_bytes(needed)} at once, the largest "
-            f"{in_bytes(itemsize * max(sizes.values()))}, and the device has "
-            f"{in_bytes(available)}. {_ADVICE}",
+            f"This contraction of {len(network.inputs)} operands may run out of "
+            f"memory. Its intermediates take {in_bytes(needed)} at once, the largest "
+            f"{in_bytes(itemsize * max(sizes.values()))}, and the default device "
+            f"({name}) has {in_bytes(available)}. {_ADVICE}",
             RuntimeWarning,
             stacklevel=1,
         )
@@ -59,16 +60,16 @@ def _require_addressable(
     return size
 
 
-def _available_bytes() -> int:
-    """The memory of the default device, and of the others that share its work."""
+def _available_memory() -> tuple[str, int]:
+    """The default device's name, and the bytes of all that share its work."""
     device = jax.default_device.value
     if not isinstance(device, jax.Device):
         device = jax.local_devices(backend=device)[0]
     if device.platform == "cpu":
         import psutil  # A program that runs on a GPU never needs it.
 
-        return psutil.virtual_memory().total
+        return device.device_kind, psutil.virtual_memory().total
     sharing = _meshes.dividing_axes(jax.sharding.get_abstract_mesh()).values()
     # Some allocators state no limit.
     limit = (device.memory_stats() or {}).get("bytes_limit") or MOST_ELEMENTS
-    return int(limit * math.prod(sharing))
+    return device.device_kind, int(limit * math.prod(sharing))

@@ -11,7 +11,7 @@ from opt_einsum import paths
 
 from jax_cutensor._network import cuquantum, search
 from jax_cutensor._network.parsing import Network
-from jax_cutensor._network.search import Pairs as Pairs
+from jax_cutensor._network.search import Pairs
 
 # As in opt_einsum: each step names positions in a list of tensors, which are removed
 # from the list while their product is appended to it.

@@ -97,8 +97,9 @@ def _schedule(
     slices_too = optimize == "cuquantum"  # Other paths do not depend on the limit.
     order = paths.find(network, optimize, most_elements if slices_too else None)
     plain = _steps(network, order.pairs)
-    is_empty = 0 in dict(network.extents).values()
-    if (most_elements is not None or order.sliced) and not is_empty:
+    # Symbolic extents cannot be sliced, so an optimiser then gives only its path.
+    can_slice = network.is_static and 0 not in dict(network.extents).values()
+    if (most_elements is not None or order.sliced) and can_slice:
         plain = _sliced(plain, order, most_elements, dict(shards))
     widths = paths.nominal_extents(network) | dict(plain.cuts)
     return dataclasses.replace(plain, steps=_reordered(plain, widths))
@@ -138,8 +139,6 @@ def _sliced(
     shards: Mapping[str, int],
 ) -> Schedule:
     network, intermediates = plain.network, list(plain.intermediates.values())
-    if not network.is_static:
-        raise ValueError("Slices need concrete shapes, but some are symbolic.")
     extents = dict(network.extents)
     widest = extents | dict.fromkeys(order.sliced, 1)
     if (count := slicing.size(set(order.sliced), extents)) > slicing.MOST_SLICES:

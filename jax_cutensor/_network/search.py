@@ -20,7 +20,7 @@ from jax_cutensor._network import numbering
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
 
 # A path's cost is its time, counted in multiply-adds. Writing an element of float64 and
-# reading it back takes an H200 as long as this many. Every path has as many launches.
+# reading it back takes an H200 as long as this many. Launches are the same on any path.
 TERMS_PER_ELEMENT = 112
 _OBJECTIVE = f"combo-{TERMS_PER_ELEMENT}"
 
@@ -36,7 +36,8 @@ _SWEEPS_PER_TENSOR = 16  # A small network has settled by then.
 _TEMPERATURES = 20
 _HOTTEST, _COLDEST = 1.0, 0.05
 
-_SWEEP_HANDICAP = 64  # Reordering subtrees gains a sweep more than a greedy path.
+# A sweep may start this many times costlier than a greedy path, and still end cheaper.
+_SWEEP_HANDICAP = 64
 _MOST_FOR_RESTARTS = 500  # Tensors.
 _GREEDY_MOVES = 20  # What a greedy search costs for each tensor.
 _SUBTREE_MOVES = 100  # What it costs to reorder one subtree.
@@ -115,7 +116,7 @@ class _Search:
 
     def run(self) -> Pairs:
         starts = self._starts()
-        self._spent = 0
+        self._spent = 0  # Every network needs a start, so the budget is for the rest.
         best = min(starts, key=_cost_of)
         if self._count <= _MOST_FOR_EXACT:
             best = self._polished(best, self._count)

@@ -37,15 +37,19 @@ class _Cut:
         return jnp.asarray(lax.dynamic_index_in_dim(x, part, axis + 1, keepdims=False))
 
     def weigh(
-        self, x: jax.Array, axis: int, part: jax.Array, *, can_halve: bool
+        self, x: jax.Array, axis: int, part: jax.Array, result: _dtypes.DType
     ) -> jax.Array:
-        """Makes a sum over all parts count the overlap once."""
+        """Makes a sum over all parts, of type `result`, count the overlap once."""
         index = self._start(part) + lax.broadcasted_iota(part.dtype, x.shape, axis)
         first = self.extent - self.width
         is_shared = (first <= index) & (index < first + self.overlap)
-        if can_halve:  # A zero would turn another operand's infinity into NaN.
-            return jnp.where(is_shared, x / 2, x)
-        return jnp.where(is_shared & (part == self.parts - 1), jnp.zeros_like(x), x)
+        dropped = jnp.where(is_shared & (part == self.parts - 1), jnp.zeros_like(x), x)
+        if not _dtypes.is_supported(result):
+            return dropped
+        # A zero would turn another operand's infinity into NaN, so both parts take half
+        # of an entry, unless it is so small that halving would round it.
+        can_halve = (x == 0) | (abs(x) >= 2 * jnp.finfo(x.dtype).smallest_normal)
+        return jnp.where(is_shared & can_halve, x / 2, dropped)
 
     def without_overlap(self, x: jax.Array, axis: int) -> jax.Array:
         """`x` has all the parts side by side."""
@@ -106,9 +110,8 @@ def evaluate_in_slices(request: Request, *operands: jax.Array) -> Result:
         for axis, mode in enumerate(modes):
             x = cuts[mode].take(x, axis, parts[mode]) if mode in cuts else x
         x, exponent = evaluator.cast(_cast(x, dtype))
-        can_halve = _dtypes.is_supported(evaluator.dtype)
         for mode in (mode for mode in weighted if weighted[mode] == number):
-            x = cuts[mode].weigh(x, modes.index(mode), parts[mode], can_halve=can_halve)
+            x = cuts[mode].weigh(x, modes.index(mode), parts[mode], evaluator.dtype)
         return evaluator.prepare(number, Scaled(x, exponent))
 
     # The gradient computes each slice again, where a loop would store them all. Each
@@ -181,16 +184,16 @@ def _unravel(index: jax.Array, cuts: _Cuts) -> dict[str, jax.Array]:
 
 def _assemble(blocks: jax.Array, cuts: _Cuts, output: Sequence[str]) -> jax.Array:
     """Puts the blocks, which are stacked along the first axis, side by side."""
-    widths = dict(zip(output, blocks.shape[1:], strict=True))
-    blocks = blocks.reshape(*(cut.parts for cut in cuts.values()), *widths.values())
+    blocks = blocks.reshape(*(cut.parts for cut in cuts.values()), *blocks.shape[1:])
     # Each axis of parts goes next to the axis that it is a part of.
     places = [
         3 * output.index(mode) + (1 if cut.is_interleaved else -1)
         for mode, cut in cuts.items()
     ]
     places += [3 * axis for axis in range(len(output))]
-    shape = [n * cuts[mode].parts if mode in cuts else n for mode, n in widths.items()]
-    result = blocks.transpose(np.argsort(places).tolist()).reshape(shape)
-    for mode, cut in cuts.items():
-        result = cut.without_overlap(result, output.index(mode))
+    result = blocks.transpose(np.argsort(places).tolist())
+    for axis, mode in enumerate(output):
+        if mode in cuts:  # JAX can shard a reshape only if it merges one pair of axes.
+            result = lax.collapse(result, axis, axis + 2)
+            result = cuts[mode].without_overlap(result, axis)
     return result

@@ -1,6 +1,6 @@
 """A pair whose shardings XLA will choose runs on each shard through its callback."""
 
-import dataclasses
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -19,60 +19,46 @@ from jax.experimental.custom_partitioning import (
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_cutensor import _compat, _shim
+from jax_cutensor import _shim
+from jax_cutensor._algorithms import xla
+from jax_cutensor._algorithms.target import Target
 from jax_cutensor._pair import Pair
 from jax_cutensor._primitive import local, partition
-from jax_cutensor._routes import xla
 
 _NO_MESH = AbstractMesh((), ())
 
 
-def obstacle(*, is_in_shard_map: bool, has_devices: bool) -> str | None:
-    """Why XLA's callback cannot be used, if it cannot."""
-    if is_in_shard_map:
-        return "its shardings are left to XLA inside a shard_map"
-    if not has_devices:
-        return "its shardings are left to XLA in an export, or on an abstract mesh"
-    if not _compat.has_shardy():
-        return "its shardings are left to XLA, and Shardy is switched off"
-    return None
-
-
 def on_shards(
-    planner: local.Planner, devices: Sequence[jax.Device]
+    pair: Pair, target: Target, devices: Sequence[jax.Device]
 ) -> Callable[[jax.Array, jax.Array], jax.Array]:
     """The function that runs it. Only the number of `devices` matters."""
-    pair = planner.whole
-    # The callback runs in the middle of XLA's own compilation and tuning.
-    by_rules = dataclasses.replace(planner.options, autotune=False)
-    planner = dataclasses.replace(planner, options=by_rules)
-
     divided = custom_partitioning(lambda lhs, rhs: xla.contract(pair, lhs, rhs))
     divided.def_partition(
-        functools.partial(_divide, planner, devices, jax.enable_x64.value),
+        functools.partial(_divide, pair, target, devices, jax.enable_x64.value),
         decode_shardings=False,
         sharding_rule=_sharding_rule(pair),
     )
 
     def run(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        with set_xla_metadata(jax_cutensor=_fingerprint(planner)):
+        with set_xla_metadata(jax_cutensor=_fingerprint(pair, target)):
             result: jax.Array = divided(lhs, rhs)
         return result
 
     return run
 
 
-def _fingerprint(planner: local.Planner) -> str:
+def _fingerprint(pair: Pair, target: Target) -> str:
     """All that the callback depends on, for the key of the persistent cache.
 
     The program holds only the callback's address. That can recur, or be left out of
     the key, and then `conj(A) @ B` would load the executable of `A @ B`.
     """
-    facts = [_our_version(), repr(planner.whole)]
-    facts += [repr(planner.options), repr(planner.target.gpu is None)]
+    facts = [_our_version(), pair, target.options, target.hardware]
+    facts += [target.knows_hardware, target.own_gpu is None]
     # On a hit the callback never runs, so nothing else would find the library.
-    if planner.options.route != "kernel" and planner.target.runs_here:
-        facts.append(_shim.load_cutensor())
+    if target.options.route != "kernel" and target.gpu is not None:
+        with contextlib.suppress(_shim.MissingCutensorError):
+            facts.append(_shim.load_cutensor())
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
@@ -89,21 +75,21 @@ def _sharding_rule(pair: Pair) -> SdyShardingRule:
 
 
 def _divide(
-    planner: local.Planner,
+    pair: Pair,
+    target: Target,
     devices: Sequence[jax.Device],
     has_x64: bool,
     _: Mesh,
     operands: Sequence[jax.ShapeDtypeStruct],
     result: jax.ShapeDtypeStruct,
 ) -> Any:
-    pair = planner.whole
     mesh, specs = _recover_mesh([*operands, result], devices)
     given = [
         partition.by_mode(tensor.modes, spec, mesh.shape)
         for tensor, spec in zip(pair.tensors, specs, strict=True)
     ]
     division = partition.for_shardings(pair, given, mesh.shape)
-    plan = planner.plan(division.local)
+    plan = local.plan(pair, division.local, target)
 
     def on_one_device(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         # Compiling may happen on another thread, or in other contexts than tracing.

@@ -12,11 +12,10 @@ from jax.interpreters import xla as xla_interpreter
 from jax.sharding import NamedSharding
 
 from jax_cutensor import _compat, _dtypes, _precision
+from jax_cutensor._algorithms import xla
 from jax_cutensor._dtypes import DType
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair, Subscripts, Tensor, unused_mode
-from jax_cutensor._routes import xla
-from jax_cutensor._selection import lookahead
 
 contract_p = Primitive("cutensor_contract")
 
@@ -87,7 +86,9 @@ def to_pair(
     """Describes one use of the primitive, given arrays or their abstract values."""
     modes, shape = subscripts.lhs + subscripts.rhs, lhs.shape + rhs.shape
     out_shape = tuple(shape[modes.index(mode)] for mode in subscripts.out)
+    preset = None
     if _dtypes.is_supported(dtype):
+        preset = _precision.complex_preset(precision, lhs.dtype, rhs.dtype, dtype)
         precision = _precision.for_types(precision, lhs.dtype, rhs.dtype, dtype)
     return Pair(
         Tensor(
@@ -104,6 +105,7 @@ def to_pair(
         ),
         Tensor(subscripts.out, out_shape, dtype),
         precision,
+        preset,
     )
 
 
@@ -111,7 +113,6 @@ def _abstract_eval(
     lhs: Any, rhs: Any, *, options: Options, out_sharding: Any, **params: Any
 ) -> Any:
     pair = to_pair(lhs, rhs, **params)
-    lookahead.note(pair, options)  # Only here are derivatives seen before lowering.
     weak_type = lhs.weak_type and rhs.weak_type
     if out_sharding is None and _compat.are_placed_alike(lhs, rhs):
         return lhs.update(

@@ -1,20 +1,32 @@
 """Lowers the primitive, in the way that suits how it is divided among devices."""
 
 import functools
+import itertools
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax.extend.core import jaxprs_in_params
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
 from jax_cutensor import _compat, _meshes
+from jax_cutensor._algorithms import xla
+from jax_cutensor._algorithms.target import Target
 from jax_cutensor._options import Options
-from jax_cutensor._primitive import auto_axes, explicit_axes, local
+from jax_cutensor._pair import Pair
+from jax_cutensor._primitive import (
+    auto_axes,
+    explicit_axes,
+    local,
+    partition,
+    placement,
+)
 from jax_cutensor._primitive.definition import contract_p, to_pair
-from jax_cutensor._routes import xla
-from jax_cutensor._selection.choice import Target, whole_to_xla
+
+_logger = logging.getLogger("jax_cutensor")
 
 
 def register() -> None:
@@ -31,36 +43,56 @@ def lower(
     **params: Any,
 ) -> Any:
     pair = to_pair(*ctx.avals_in, **params)
-    target = Target.of_program(is_cuda, _compat.is_exporting(ctx))
-    planner = local.Planner(pair, options, target)
-
+    target = Target.of_lowering(ctx, options, is_cuda=is_cuda)
     avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
-    shardings = [aval.sharding for aval in avals]
-    mesh, devices = (
-        _meshes.common_mesh(*shardings),
-        _compat.devices_to_divide_among(ctx),
-    )
-    is_explicit = devices == math.prod(mesh.shape[a] for a in mesh.explicit_axes)
+    specs = [aval.sharding.spec for aval in avals]
+    devices = _compat.devices_to_divide_among(ctx)
     emit: Callable[..., jax.Array] | None = None
-    if devices == 1 and not any(any(s.spec.partitions) for s in shardings):
-        emit = functools.partial(local.emit, planner.plan(pair), pair)
-    elif reason := whole_to_xla(
-        pair.canonical(), options, target, knows_shards=is_explicit
-    ):
-        planner.leave_to_xla(reason)
-    elif is_explicit:
-        emit = explicit_axes.on_shards(planner, mesh, [s.spec for s in shardings])
-    elif obstacle := auto_axes.obstacle(
+    if devices == 1 and not any(any(spec.partitions) for spec in specs):
+        plan = local.plan(pair, pair, target, _later_pairs(pair, options))
+        emit = functools.partial(local.emit, plan, pair)
+        return mlir.lower_fun(emit, multiple_results=False)(ctx, *operands)
+
+    mesh = _meshes.common_mesh(*(aval.sharding for aval in avals))
+    sharded = placement.Sharded(
+        mesh.shape,
+        [
+            partition.by_mode(tensor.modes, spec.partitions, mesh.shape)
+            for tensor, spec in zip(pair.tensors, specs, strict=True)
+        ],
+        is_explicit=devices == math.prod(mesh.shape[a] for a in mesh.explicit_axes),
         is_in_shard_map=_compat.is_in_shard_map(ctx),
         has_devices=_compat.has_devices(ctx),
-    ):
-        planner.leave_to_xla(obstacle)
+    )
+    target, division = placement.place(pair, target, sharded)
+    if division is None:
+        local.plan(pair, pair, target)  # This raises if another route was named.
+        _logger.info("%s is left to XLA's partitioner: %s", pair, target.obstacle)
+    elif sharded.is_explicit:
+        emit = explicit_axes.on_shards(division, target, mesh, specs[-1])
     else:
         ctx, placeholders = _compat.with_named_devices(ctx)
-        emit = auto_axes.on_shards(planner, placeholders)
+        emit = auto_axes.on_shards(pair, target, placeholders)
         if mesh.explicit_axes:
-            emit = _meshes.with_auto_axes(emit, NamedSharding(mesh, shardings[-1].spec))
+            emit = _meshes.with_auto_axes(emit, NamedSharding(mesh, specs[-1]))
 
     # XLA gets the modes as written, as merging a sharded one would cost an all-gather.
     emit = emit or functools.partial(xla.contract, pair, out_sharding=out_sharding)
     return mlir.lower_fun(emit, multiple_results=False)(ctx, *operands)
+
+
+def _later_pairs(pair: Pair, options: Options) -> Iterator[Pair]:
+    """The program's distinct pairs with these options, from this one on."""
+
+    def pairs_in(jaxpr: Any) -> Iterator[Pair]:
+        for equation in jaxpr.eqns:
+            params = dict(equation.params)
+            if equation.primitive is contract_p and params.pop("options") == options:
+                del params["out_sharding"]
+                yield to_pair(*(x.aval for x in equation.invars), **params)
+            for inner in jaxprs_in_params(params):
+                yield from pairs_in(inner)
+
+    if program := _compat.program_being_lowered():
+        pairs = dict.fromkeys(pairs_in(program.jaxpr))
+        yield from itertools.dropwhile(lambda each: each != pair, pairs)

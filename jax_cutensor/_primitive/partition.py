@@ -42,7 +42,7 @@ class Partition:
             dataclasses.replace(tensor, shape=tuple(extents[m] for m in tensor.modes))
             for tensor in self.pair.tensors
         )
-        return Pair(lhs, rhs, out, self.pair.precision)
+        return dataclasses.replace(self.pair, lhs=lhs, rhs=rhs, out=out)
 
     @property
     def specs(self) -> tuple[PartitionSpec, ...]:

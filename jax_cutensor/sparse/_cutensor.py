@@ -1,57 +1,110 @@
 """cuTENSOR's block-sparse contraction, through a custom call to the shim."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jax_cutensor import _shim
-from jax_cutensor._options import Options
-from jax_cutensor._pair import Pair, unused_mode
-from jax_cutensor._routes import RefusedError, cutensor, xla
+from jax_cutensor import _dtypes, _shim
+from jax_cutensor._algorithms import xla
+from jax_cutensor._algorithms.cutensor import plan as cutensor
+from jax_cutensor._algorithms.cutensor.library import OnCutensor
+from jax_cutensor._algorithms.plans import RefusedError
+from jax_cutensor._algorithms.protocol import Estimate, Prospect, require_custom_calls
+from jax_cutensor._algorithms.target import Target
+from jax_cutensor._hardware import Hardware
+from jax_cutensor._pair import unused_mode
 from jax_cutensor.sparse import _matching
 from jax_cutensor.sparse._matching import Term
+from jax_cutensor.sparse._problem import SparsePair
 from jax_cutensor.sparse._structure import Structure
 
 _HIGHEST_RANK = 32  # cuTENSOR's limit.
 _ROLES = ("lhs", "rhs", "out")
+_EFFICIENCY = 0.94  # Its kernel reaches this share of the plain multipliers' floor.
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The pair as if it were dense, and its blocks as cuTENSOR gets them."""
-
-    pair: Pair
-    terms: Sequence[Term]
     is_reproducible: bool
     workspace_bytes: int
 
-    def emit(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        out = self.terms[2].structure.size // (1 + self.pair.is_mixed)
+    def __str__(self) -> str:
+        return "cutensor(block-sparse)"
+
+    def arithmetic(self, problem: SparsePair) -> str:
+        return problem.width.name
+
+    def workspace(self, problem: SparsePair) -> int:
+        return self.workspace_bytes
+
+    def emit(
+        self, problem: SparsePair, lhs: jax.Array, rhs: jax.Array, name: str
+    ) -> jax.Array:
         product = _shim.call(
             _shim.SPARSE_CALL_TARGET,
             lhs,
             rhs,
-            jax.ShapeDtypeStruct((out,), self.pair.product_dtype),
+            jax.ShapeDtypeStruct(problem.tensors[2].shape, problem.dense.product_dtype),
             self.workspace_bytes,
-            name=f"block-sparse {self.pair}",
+            name=name,
             reproducible=self.is_reproducible,
             **{
                 f"{role}_{field}": array
-                for role, term in zip(_ROLES, self.terms, strict=True)
+                for role, term in zip(_ROLES, _terms(problem), strict=True)
                 for field, array in _describe(term).items()
             },
         )
-        return xla.cast_result(self.pair, product)
+        return xla.cast_result(problem.dense, product)
 
 
-def plan(
-    pair: Pair, terms: Sequence[Term], options: Options, gpu: jax.Device | None
-) -> Plan:
-    """Raises `RefusedError` if cuTENSOR cannot run it."""
-    cutensor.compute_types(pair)  # Its one type is the most accurate of those, if any.
+class BlockSparseCutensor(OnCutensor[SparsePair]):
+    name = "cuTENSOR's block-sparse kernel"
+    plan_type = Plan
+
+    def prospect(self, problem: SparsePair, target: Target) -> Prospect:
+        require_custom_calls(target)
+        # Its one compute type is the most accurate of these, so only a refusal matters.
+        cutensor.compute_types(problem.dense)
+        _terms(problem)
+        return Prospect()
+
+    def estimate(self, problem: SparsePair, target: Target) -> Estimate:
+        ms = expected_ms(problem, target.hardware)
+        return Estimate(ms, "cuTENSOR takes the blocks where they lie")
+
+    def default_plan(self, problem: SparsePair, target: Target) -> Plan:
+        self.load(target)
+        pair, terms, options = problem.dense, _terms(problem), target.options
+        if (gpu := target.own_gpu) is None:
+            workspace = workspace_bound(terms)
+        else:
+            dtype = pair.width if pair.is_mixed else pair.product_dtype
+            tensors: Any = [[x.tolist() for x in _describe(t).values()] for t in terms]
+            with cutensor.refusals():
+                workspace = _shim.native.sparse_workspace(
+                    gpu.local_hardware_id, tensors, dtype.name, options.is_repeatable
+                )
+        if options.workspace_limit is not None and workspace > options.workspace_limit:
+            raise RefusedError(f"it needs {workspace} bytes, more than workspace_limit")
+        return Plan(options.is_repeatable, workspace)
+
+
+def expected_ms(problem: SparsePair, hardware: Hardware) -> float:
+    """It uses no tensor cores. In float32, it is assumed to reach half the rate."""
+    rate = hardware.rates.float32 / 2
+    if problem.width == _dtypes.FLOAT64:
+        rate = hardware.rates.float64
+    return hardware.operations_ms(problem.flops, _EFFICIENCY * rate)
+
+
+@functools.lru_cache(maxsize=16)
+def _terms(problem: SparsePair) -> Sequence[Term]:
+    """The blocks as cuTENSOR gets them. This raises if it cannot take them."""
+    pair, terms = problem.dense, problem.terms
     lhs, rhs, out = map(_without_empty_blocks, terms)
     for mode in pair.batch_modes:
         lhs, rhs = _without_batch_mode(mode, lhs, rhs)
@@ -65,19 +118,7 @@ def plan(
     terms = lhs, rhs, out
     if (rank := max(len(term.modes) for term in terms)) > _HIGHEST_RANK:
         raise RefusedError(f"it needs {rank} modes, and cuTENSOR takes {_HIGHEST_RANK}")
-
-    if gpu is None:
-        workspace = workspace_bound(terms)
-    else:
-        dtype = pair.width if pair.is_mixed else pair.product_dtype
-        tensors: Any = [[x.tolist() for x in _describe(t).values()] for t in terms]
-        with cutensor.refusals():
-            workspace = _shim.native.sparse_workspace(
-                gpu.local_hardware_id, tensors, dtype.name, options.is_repeatable
-            )
-    if options.workspace_limit is not None and workspace > options.workspace_limit:
-        raise RefusedError(f"it needs {workspace} bytes, more than workspace_limit")
-    return Plan(pair, terms, options.is_repeatable, workspace)
+    return terms
 
 
 def workspace_bound(terms: Sequence[Term]) -> int:

@@ -1,5 +1,6 @@
-"""The plain JAX route: one batched einsum for all the products of each shape."""
+"""The plain JAX algorithm: one batched einsum for all the products of each shape."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -12,14 +13,55 @@ from jax import lax
 from opt_einsum import get_symbol
 
 from jax_cutensor import _compat, _dtypes
+from jax_cutensor._algorithms import xla
+from jax_cutensor._algorithms.protocol import Algorithm, Estimate, Fit, Prospect
+from jax_cutensor._algorithms.target import Target
 from jax_cutensor._integers import ceil_div
 from jax_cutensor._precision import Precision
 from jax_cutensor.sparse import _layout, _matching
 from jax_cutensor.sparse._matching import Term
+from jax_cutensor.sparse._problem import SparsePair
 
 _LEAST_BATCH = 1 << 20  # Elements. Under that, copies cost less than a loop.
 
 _BLOCKS = lax.ScatterDimensionNumbers((1,), (), (0,))
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """All else follows from the problem."""
+
+    def __str__(self) -> str:
+        return "plain JAX"
+
+    def arithmetic(self, problem: SparsePair) -> str:
+        return xla.Plan().arithmetic(problem.dense)
+
+    def workspace(self, problem: SparsePair) -> int:
+        return problem.bytes  # A batch of copies is kept to about this size.
+
+    def emit(
+        self, problem: SparsePair, lhs: jax.Array, rhs: jax.Array, name: str
+    ) -> jax.Array:
+        *operands, result = problem.terms
+        product = contract(operands, result, (lhs, rhs), problem.precision)
+        return xla.cast_result(problem.dense, product)
+
+
+class Grouped(Algorithm[SparsePair]):
+    name = "plain JAX"
+    route = "xla"
+    plan_type = Plan
+    is_baseline = True
+
+    def prospect(self, problem: SparsePair, target: Target) -> Prospect:
+        return Prospect(Fit.LAST_RESORT, "plain JAX compiles a product for each shape")
+
+    def estimate(self, problem: SparsePair, target: Target) -> Estimate:
+        return Estimate(math.inf, "plain JAX copies a block for each of its products")
+
+    def default_plan(self, problem: SparsePair, target: Target) -> Plan:
+        return Plan()
 
 
 def contract(

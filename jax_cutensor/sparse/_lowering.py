@@ -1,22 +1,27 @@
-"""Lowers the block-sparse primitive: chooses its route, and emits that."""
+"""Lowers the block-sparse primitive, on the algorithm that the chooser picks."""
 
 import functools
 import logging
-from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax.interpreters import mlir
 
-from jax_cutensor import _compat
+from jax_cutensor._algorithms.protocol import Algorithm
+from jax_cutensor._algorithms.target import Target
 from jax_cutensor._dtypes import DType
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._precision import Precision
-from jax_cutensor._routes import RefusedError, xla
-from jax_cutensor._selection import choice
+from jax_cutensor._tuning import chooser
 from jax_cutensor.sparse import _cutensor, _grouped, _sectors
 from jax_cutensor.sparse._primitive import Terms, sparse_contract_p
+from jax_cutensor.sparse._problem import SparsePair
+
+BLOCK_SPARSE: tuple[Algorithm[SparsePair], ...] = (
+    _sectors.Sectors(),
+    _cutensor.BlockSparseCutensor(),
+    _grouped.Grouped(),
+)
 
 _logger = logging.getLogger("jax_cutensor")
 
@@ -42,38 +47,9 @@ def lower(
         Tensor(term.modes, term.structure.shape, aval.dtype)
         for term, aval in zip(terms, avals, strict=True)
     )
-    pair = Pair(lhs, rhs, out, precision)
-
-    target = choice.Target.of_program(is_cuda, _compat.is_exporting(ctx))
-    emit = _choose(pair, terms, options, target)
+    problem = SparsePair(Pair(lhs, rhs, out, precision), terms)
+    target = Target.of_lowering(ctx, options, is_cuda=is_cuda)
+    decision = chooser.choose(problem, BLOCK_SPARSE, target)
+    _logger.info("%s runs on %s: %s", problem, decision.plan, decision.reason)
+    emit = functools.partial(decision.plan.emit, problem, name=str(problem))
     return mlir.lower_fun(emit, multiple_results=False)(ctx, *operands)
-
-
-def _choose(
-    pair: Pair, terms: Terms, options: Options, target: choice.Target
-) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    def in_groups(*arrays: jax.Array) -> jax.Array:
-        product = _grouped.contract(terms[:2], terms[2], arrays, pair.precision)
-        return xla.cast_result(pair, product)
-
-    if not all(term.structure.size for term in terms):
-        return in_groups
-    if options.route in ("auto", "xla"):
-        if joined := _sectors.plan(pair, terms, options.workspace_limit):
-            _logger.info(
-                "Block-sparse %s is %d matrix products", pair, len(joined.sectors)
-            )
-            return joined.emit
-        if options.route == "xla":
-            return in_groups
-    try:
-        if options.route == "kernel":
-            raise RefusedError("the kernels take no block-sparse tensors")
-        target.require_usable(options)
-        planned = _cutensor.plan(pair, terms, options, target.gpu)
-    except RefusedError as refusal:
-        choice.require_auto(options, refusal)
-        _logger.info("Block-sparse %s runs in plain JAX: %s", pair, refusal)
-        return in_groups
-    target.load_cutensor()
-    return planned.emit

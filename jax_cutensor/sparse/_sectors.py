@@ -1,4 +1,4 @@
-"""The route for large blocks: those that meet are joined into a few matrix products.
+"""For large blocks: those that meet are joined into a few matrix products.
 
 cuTENSOR's block-sparse kernel has half of cuBLAS's rate in float64, and no TF32.
 Once blocks are large, that loses more than copying them does.
@@ -6,6 +6,7 @@ Once blocks are large, that loses more than copying them does.
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -14,16 +15,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_cutensor._algorithms import xla
+from jax_cutensor._algorithms.protocol import Algorithm, Estimate, Prospect
+from jax_cutensor._algorithms.target import Target
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._routes import xla
-from jax_cutensor._selection import costs
-from jax_cutensor.sparse import _matching
+from jax_cutensor.sparse import _cutensor
 from jax_cutensor.sparse._matching import Term
+from jax_cutensor.sparse._problem import SparsePair
 from jax_cutensor.sparse._structure import Coordinates
 
 _MOST_BLOCKS = 1000  # XLA compiles a copy for each.
-# Measured on an H200, like the rates in `costs`.
-_CUTENSOR_FLOPS_PER_MS = 29e9
 _CUBLAS_SHARE = 0.8  # Of the floor, on extents that fit no tile.
 _SECTOR_MS = 0.02  # To launch its copies and its product.
 
@@ -46,28 +47,29 @@ class _Side(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Each sector is a dense product, given by its rows, summed side and columns."""
+    """All else follows from the problem."""
 
-    pair: Pair
-    terms: Sequence[Term]
-    sectors: Sequence[tuple[_Side, _Side, _Side]]
+    def __str__(self) -> str:
+        return "matrix products"
 
-    def product(self, rows: _Side, summed: _Side, columns: _Side) -> Pair:
-        extents = {"i": rows.size, "j": summed.size, "k": columns.size}
-        lhs, rhs, out = (
-            Tensor(modes, (extents[modes[0]], extents[modes[1]]), tensor.dtype)
-            for modes, tensor in zip(("ij", "jk", "ik"), self.pair.tensors, strict=True)
-        )
-        return Pair(lhs, rhs, out, self.pair.precision)
+    def arithmetic(self, problem: SparsePair) -> str:
+        return xla.Plan().arithmetic(problem.dense)
 
-    def emit(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        out = self.terms[2]
+    def workspace(self, problem: SparsePair) -> int:
+        return sum(product.bytes for product in _products(problem))
+
+    def emit(
+        self, problem: SparsePair, lhs: jax.Array, rhs: jax.Array, name: str
+    ) -> jax.Array:
+        left, right, out = problem.terms
         parts = collections.defaultdict(list)
-        for rows, summed, columns in self.sectors:
+        for product, (rows, summed, columns) in zip(
+            _products(problem), _sectors(problem), strict=True
+        ):
             matrix = xla.contract(
-                self.product(rows, summed, columns),
-                _join(lhs, self.terms[0], rows, summed),
-                _join(rhs, self.terms[1], summed, columns),
+                product,
+                _join(lhs, left, rows, summed),
+                _join(rhs, right, summed, columns),
             )
             places = _places(out, rows.modes + columns.modes)
             order = [(rows.modes + columns.modes).index(mode) for mode in out.modes]
@@ -83,36 +85,59 @@ class Plan:
         sizes = out.structure.block_shapes.prod(axis=1).tolist()
         return jnp.concatenate(
             [
-                sum(parts[place], jnp.zeros(size, self.pair.out.dtype))
+                sum(parts[place], jnp.zeros(size, problem.dense.out.dtype))
                 for place, size in enumerate(sizes)
             ]
         )
 
 
-def plan(pair: Pair, terms: Sequence[Term], workspace_limit: int | None) -> Plan | None:
-    """One that should beat cuTENSOR, if there is any."""
-    lhs, rhs, out = terms
-    if pair.batch_modes or sum(len(term.structure) for term in terms) > _MOST_BLOCKS:
-        return None
-    joined = Plan(pair, terms, _sectors(pair, lhs, rhs))
-    products = [joined.product(*sector) for sector in joined.sectors]
-    copies = sum(product.bytes for product in products)
-    if workspace_limit is not None and copies > workspace_limit:
-        return None
-    ms = costs.memory_ms(2 * copies)
-    ms += sum(costs.floor_ms(each) / _CUBLAS_SHARE + _SECTOR_MS for each in products)
+class Sectors(Algorithm[SparsePair]):
+    name = "the sectors' products"
+    route = "xla"
+    plan_type = Plan
 
-    # cuTENSOR takes only the products that the result keeps.
-    left, right, _ = _matching.products([lhs, rhs], out)
-    free = [rhs.modes.index(mode) for mode in pair.free_modes[1]]
-    sizes = lhs.structure.block_shapes.prod(axis=1, dtype=float)[left]
-    multiplications = sizes @ rhs.structure.block_shapes[right][:, free].prod(axis=1)
-    flops = pair.flops / math.prod(pair.extents.values()) * multiplications
-    return joined if ms < flops / _CUTENSOR_FLOPS_PER_MS else None
+    def prospect(self, problem: SparsePair, target: Target) -> Prospect | None:
+        """Its program is slow to compile, so it competes only where it should win."""
+        blocks = sum(len(term.structure) for term in problem.terms)
+        if problem.dense.batch_modes or blocks > _MOST_BLOCKS:
+            return None
+        limit = target.options.workspace_limit
+        if limit is not None and Plan().workspace(problem) > limit:
+            return None
+        rival_ms = _cutensor.expected_ms(problem, target.hardware)
+        return Prospect() if self.estimate(problem, target).ms < rival_ms else None
+
+    def estimate(self, problem: SparsePair, target: Target) -> Estimate:
+        hardware = target.hardware
+        ms = hardware.memory_ms(2 * Plan().workspace(problem))
+        for product in _products(problem):
+            ms += hardware.floor_ms(product) / _CUBLAS_SHARE + _SECTOR_MS
+        return Estimate(ms, "its blocks are large enough to repay joining them")
+
+    def default_plan(self, problem: SparsePair, target: Target) -> Plan:
+        return Plan()
+
+    def library_version(self, target: Target) -> str:
+        return xla.jaxlib_version()
 
 
-def _sectors(pair: Pair, lhs: Term, rhs: Term) -> list[tuple[_Side, _Side, _Side]]:
+def _products(problem: SparsePair) -> list[Pair]:
+    """The dense matrix product of each sector."""
+    dense, products = problem.dense, []
+    for rows, summed, columns in _sectors(problem):
+        extents = {"i": rows.size, "j": summed.size, "k": columns.size}
+        lhs, rhs, out = (
+            Tensor(modes, (extents[modes[0]], extents[modes[1]]), tensor.dtype)
+            for modes, tensor in zip(("ij", "jk", "ik"), dense.tensors, strict=True)
+        )
+        products.append(Pair(lhs, rhs, out, dense.precision))
+    return products
+
+
+@functools.lru_cache(maxsize=16)
+def _sectors(problem: SparsePair) -> list[tuple[_Side, _Side, _Side]]:
     """Gathers the summed coordinates that have the same rows and the same columns."""
+    pair, (lhs, rhs, _) = problem.dense, problem.terms
     row_modes, column_modes = pair.free_modes
     summed = pair.summed_modes
     rows, columns = _by_sum(lhs, summed, row_modes), _by_sum(rhs, summed, column_modes)

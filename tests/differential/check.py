@@ -11,7 +11,7 @@ import pytest
 
 import jax_cutensor
 from jax_cutensor import _shim
-from jax_cutensor._selection.measurement import _UNTUNED
+from jax_cutensor._algorithms.bench import _UNTUNED
 from tests import stand_in
 from tests.differential import cases, reference
 from tests.helpers import custom_calls, kernel_calls, widen

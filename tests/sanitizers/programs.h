@@ -1,4 +1,4 @@
-// One small matrix product, as each of the three custom calls.
+// One small matrix product, as each of the four custom calls.
 
 #pragma once
 
@@ -13,27 +13,23 @@
 namespace sanitizers {
 
 inline constexpr double kProduct[] = {4, 5, 10, 11};
-inline constexpr uint64_t kWorkspaceWords = 160;
+inline constexpr uint64_t kWorkspaceWords = 320;
 
 inline Buffers NewBuffers() {
-  return {{{2, 3}, {1, 2, 3, 4, 5, 6}},
-          {{3, 2}, {1, 0, 0, 1, 1, 1}},
-          {{2, 2}, std::vector<double>(4)},
+  return {{{1, 2, 3}, {1, 2, 3, 4, 5, 6}},
+          {{1, 3, 2}, {1, 0, 0, 1, 1, 1}},
+          {{1, 2, 2}, std::vector<double>(4)},
           {{kWorkspaceWords}, std::vector<double>(kWorkspaceWords)}};
 }
 
 // Programs of different `key` share nothing in the shim's caches.
 using Program = std::unique_ptr<CallSite>(int32_t key);
 
-inline void SetModes(CallSite& site, int32_t key) {
-  site.SetArray<int32_t>("lhs_modes", {0, 2 + key});
-  site.SetArray<int32_t>("rhs_modes", {2 + key, 1});
-  site.SetArray<int32_t>("out_modes", {0, 1});
-}
-
 inline std::unique_ptr<CallSite> Dense(int32_t key) {
   auto site = std::make_unique<CallSite>(jax_cutensor::CutensorStages());
-  SetModes(*site, key);
+  site->SetArray<int32_t>("lhs_modes", {-1, 0, 2 + key});
+  site->SetArray<int32_t>("rhs_modes", {-1, 2 + key, 1});
+  site->SetArray<int32_t>("out_modes", {-1, 0, 1});
   site->SetScalar("conjugate_lhs", false);
   site->SetScalar("conjugate_rhs", false);
   site->SetString("compute", "64F");
@@ -46,7 +42,9 @@ inline std::unique_ptr<CallSite> Dense(int32_t key) {
 // The sections are such that the blocks lie as the dense matrices do.
 inline std::unique_ptr<CallSite> BlockSparse(int32_t key) {
   auto site = std::make_unique<CallSite>(jax_cutensor::SparseStages());
-  SetModes(*site, key);
+  site->SetArray<int32_t>("lhs_modes", {0, 2 + key});
+  site->SetArray<int32_t>("rhs_modes", {2 + key, 1});
+  site->SetArray<int32_t>("out_modes", {0, 1});
   site->SetScalar("reproducible", key % 2 == 0);
   site->SetArray<int32_t>("lhs_section_counts", {2, 2});
   site->SetArray<int64_t>("lhs_extents", {1, 1, 2, 1});
@@ -57,6 +55,13 @@ inline std::unique_ptr<CallSite> BlockSparse(int32_t key) {
   site->SetArray<int32_t>("out_section_counts", {2, 1});
   site->SetArray<int64_t>("out_extents", {1, 1, 2});
   site->SetArray<int32_t>("out_coordinates", {0, 0, 1, 0});
+  return site;
+}
+
+inline std::unique_ptr<CallSite> Emulated(int32_t) {
+  auto site = std::make_unique<CallSite>(jax_cutensor::EmulatedStages());
+  site->SetString("lhs_operation", "N");
+  site->SetString("rhs_operation", "N");
   return site;
 }
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "cache.h"
+#include "cublas.h"
 #include "plan.h"
 #include "programs.h"
 #include "stopwatch.h"
@@ -19,6 +20,7 @@ extern "C" {
 void FailAfter(int calls);
 void FailOnce(const char* function);
 const char* FailedFunction();
+int LiveCublasDescriptors();
 int LiveModules();
 int LiveObjects();
 int LivePlans();
@@ -30,7 +32,7 @@ namespace {
 
 constexpr int kThreads = 8, kDevices = 3;
 constexpr int kCapacity = jax_cutensor::kCacheCapacity;
-constexpr Program* kPrograms[] = {Dense, BlockSparse, Kernel};
+constexpr Program* kPrograms[] = {Dense, BlockSparse, Kernel, Emulated};
 
 void Expect(bool condition, const std::string& complaint) {
   if (condition) return;
@@ -49,6 +51,7 @@ void ExpectOnlyFullCaches() {
   Expect(LivePlans() == 2 * kCapacity, "the plans are not just the caches'");
   Expect(LiveModules() == kCapacity, "the modules are not just the cache's");
   Expect(LiveObjects() == 0, "a descriptor, stream or event leaked");
+  Expect(LiveCublasDescriptors() == 0, "a descriptor of cuBLASLt leaked");
   Expect(PushedContexts() == 0, "a context was left current");
 }
 
@@ -59,9 +62,9 @@ void TimeAPlan(int ordinal, int32_t key) {
   auto [lhs, rhs, out, unused] = NewBuffers();
   Fill(device, reinterpret_cast<CUdeviceptr>(out.values.data()), 32, "odd");
   auto plan = CachedPlan(device,
-                         {Tensor("float64", lhs.shape, {0, 2 + key}, false),
-                          Tensor("float64", rhs.shape, {2 + key, 1}, false),
-                          Tensor("float64", out.shape, {0, 1}, false), "64F"},
+                         {Tensor("float64", lhs.shape, {-1, 0, 2 + key}, false),
+                          Tensor("float64", rhs.shape, {-1, 2 + key, 1}, false),
+                          Tensor("float64", out.shape, {-1, 0, 1}, false), "64F"},
                          Preference());
   Milliseconds(device, *plan,
                {lhs.values.data(), rhs.values.data(), out.values.data(), nullptr, 0},
@@ -80,6 +83,7 @@ void ThreadsEvictWhatOthersUse() {
     threads.emplace_back([&, thread] {
       start.arrive_and_wait();
       jax_cutensor::GetDriver(""), jax_cutensor::GetCutensor("");  // This program.
+      jax_cutensor::GetCublas("");
       for (int step = 0; step < kCapacity / 2; ++step) {
         int device = (thread / 2 + step) % kDevices;
         int32_t key = 1 + thread / 2 * kCapacity + step;

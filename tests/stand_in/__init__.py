@@ -21,7 +21,8 @@ import jax
 from jax.interpreters import mlir
 
 from jax_cutensor import _shim
-from jax_cutensor._kernels import compiler
+from jax_cutensor._algorithms import emulation
+from jax_cutensor._algorithms.tiled import compiler
 from jax_cutensor._primitive import lowering
 from jax_cutensor._primitive.definition import contract_p
 from jax_cutensor.sparse import _lowering
@@ -59,6 +60,7 @@ def _build():
         native = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(native)
         version = native.load(path, path)
+        native.load_cublas(path)
 
     # nanobind's translators are the process's, so the original now raises the copy's.
     _shim.native.Refused, _shim.native.OutOfMemory = native.Refused, native.OutOfMemory
@@ -70,6 +72,7 @@ def _build():
         return lambda: {"instantiate": stages["instantiate"], "execute": execute}
 
     library.SetLaunchMilliseconds.argtypes = [ctypes.c_float]
+    library.SetEmulationMilliseconds.argtypes = [ctypes.c_float]
     library.FailedFunction.restype = ctypes.c_char_p
     on_cpu = types.SimpleNamespace(
         FFI_API_VERSION=native.FFI_API_VERSION,
@@ -77,6 +80,7 @@ def _build():
         cutensor_stages=on_host(0, native.cutensor_stages(), library.ExecuteCutensor),
         kernel_stages=on_host(1, native.kernel_stages(), library.ExecuteKernel),
         sparse_stages=on_host(2, native.sparse_stages(), library.ExecuteSparse),
+        emulated_stages=on_host(3, native.emulated_stages(), library.ExecuteEmulated),
     )
     jax.devices("cpu")  # Left until it starts, it would take handlers before types.
     _shim.register(on_cpu, "cpu")
@@ -114,9 +118,10 @@ def _host_image(variant, architecture):
 def activate(monkeypatch):
     """Makes the first CPU pass for a GPU. Yields the imitation, for its controls."""
     library, native, version = _build()
-    cpu = jax.devices("cpu")[0]
+    cpu = jax.local_devices(backend="cpu")[0]
     monkeypatch.setattr(_shim, "native", native)
     monkeypatch.setattr(_shim, "_load", lambda: version)
+    monkeypatch.setattr(emulation, "_load", lambda: native.load_cublas(""))
     monkeypatch.setattr(_shim, "local_gpu", lambda: cpu)
     monkeypatch.setattr(compiler, "image", _host_image)
     monkeypatch.setattr(compiler, "prefetch", lambda *_: None)
@@ -132,6 +137,7 @@ def activate(monkeypatch):
             library.RefuseMixedWidths(False)
             library.SetFastestKernelRank(0)
             library.SetLaunchMilliseconds(1)
+            library.SetEmulationMilliseconds(1)
 
 
 def make_plans(extents):

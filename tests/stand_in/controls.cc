@@ -37,8 +37,10 @@ int PlannedStatus(const char* function) {
   is_pending = false;
   failed_function = function;
   if (!failure.lacks_memory) return kInternal;
-  return std::string_view(function).starts_with("cutensor") ? kOutOfMemory
-                                                            : kDriverOutOfMemory;
+  return std::string_view(function).starts_with("cutensor") ||
+                 std::string_view(function).starts_with("cublas")
+             ? kOutOfMemory
+             : kDriverOutOfMemory;
 }
 
 extern "C" {
@@ -57,12 +59,14 @@ const char* FailedFunction() { return failed_function; }
 void RefuseMixedWidths(int refuse) { refuse_mixed_widths = refuse; }
 void SetFastestKernelRank(int rank) { fastest_kernel_rank = rank; }
 void SetLaunchMilliseconds(float ms) { launch_ms = ms; }
+void SetEmulationMilliseconds(float ms) { emulation_ms = ms; }
 
 int PlansMade() { return plans_made.value(); }
 int ContractionsRun() { return contractions_run.value(); }
 int KernelsRun() { return kernels_run.value(); }
 int ReproducibleRuns() { return reproducible_runs.value(); }
 int LivePlans() { return live_plans.value(); }
+int LiveCublasDescriptors() { return live_descriptors.value(); }
 int LiveModules() { return live_modules.value(); }
 int PushedContexts() { return pushed_contexts.value(); }
 

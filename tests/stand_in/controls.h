@@ -31,7 +31,8 @@ class Counter {
   std::atomic<int> value_;
 };
 
-inline Counter live_objects, live_plans, live_modules, pushed_contexts;
+inline Counter live_objects, live_descriptors, live_plans, live_modules,
+    pushed_contexts;
 inline Counter plans_made, contractions_run, kernels_run, reproducible_runs;
 
 template <Counter& count>
@@ -45,7 +46,7 @@ inline std::atomic<bool> refuse_mixed_widths;
 
 // Events read a clock that only contractions advance, so timings are exact.
 inline std::atomic<int> fastest_kernel_rank;
-inline std::atomic<float> launch_ms = 1;
+inline std::atomic<float> launch_ms = 1, emulation_ms = 1;
 inline thread_local float clock_ms;
 
 int ActiveDevice();  // On this thread, or -1.

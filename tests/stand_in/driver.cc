@@ -73,13 +73,14 @@ int cuCtxPopCurrent_v2(void*) {
 int cuDeviceGetAttribute(int* value, int attribute, int) {
   MAY_FAIL();
   static const auto& known = *new std::map<int, int>{
-      {16, 2},          // Processors: few, so that each block takes several tiles.
-      {36, 3'201'000},  // The memory's clock,
-      {37, 6016},       // and its bus.
-      {75, 9},          // The compute capability,
-      {76, 0},          // and its minor part.
-      {81, 228 << 10},  // Shared memory for a processor,
-      {97, 227 << 10},  // and for a block.
+      {16, 2},               // Processors: few, so that each block takes several tiles.
+      {13, 66 * 1'980'000},  // Their clock, at which they match an H200's 132.
+      {36, 3'201'000},       // The memory's clock,
+      {37, 6016},            // and its bus.
+      {75, 9},               // The compute capability,
+      {76, 0},               // and its minor part.
+      {81, 228 << 10},       // Shared memory for a processor,
+      {97, 227 << 10},       // and for a block.
   };
   return *value = known.contains(attribute) ? known.at(attribute) : 1, kOk;
 }

@@ -1,0 +1,136 @@
+"""Times the kernels' tilings on a GPU, and fits the cost model's constants to them.
+
+`time` needs a GPU, and adds its rows to a file. `fit` needs none, and takes the rows of
+any number of GPUs. The constants that it prints go in `model.Constants`.
+"""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.optimize
+
+from benchmarks import case as cases
+from jax_cutensor import _shim
+from jax_cutensor._algorithms.bench import Bench
+from jax_cutensor._algorithms.plans import RefusedError
+from jax_cutensor._algorithms.tiled import algorithm, model
+from jax_cutensor._algorithms.tiled.layout import Layout
+from jax_cutensor._algorithms.tiled.product import Product
+from jax_cutensor._hardware import Hardware
+from jax_cutensor._pair import Pair, Subscripts
+from jax_cutensor._primitive.definition import to_pair
+
+# This pulls a constant that the timings say little of back towards its present value.
+_PRIOR = 0.05
+
+
+def _pair(row: dict[str, Any]) -> Pair:
+    lhs, rhs = map(jax.ShapeDtypeStruct, row["shapes"], map(jnp.dtype, row["dtypes"]))
+    return to_pair(
+        lhs,
+        rhs,
+        subscripts=Subscripts(*row["subscripts"].replace("->", ",").split(",")),
+        conjugate=(False, False),
+        dtype=jnp.dtype(jnp.promote_types(lhs.dtype, rhs.dtype)),
+        precision="default",
+    ).canonical()
+
+
+def _timings(case: cases.Case, gpu: jax.Device, most: int) -> Iterator[dict[str, Any]]:
+    row: dict[str, Any] = {
+        "subscripts": case.subscripts,
+        "shapes": case.shapes,
+        "dtypes": [jnp.dtype(dtype).name for dtype in case.dtypes],
+    }
+    pair, hardware = _pair(row), Hardware.of(gpu)
+    if hardware.arithmetic_ms(pair) > 2 * hardware.memory_ms(pair.bytes):
+        return  # The kernels do not compete for it.
+    try:
+        plans = [plan for plan, _ in algorithm.candidates(pair, hardware, None)[:most]]
+    except RefusedError:
+        return
+    for plan in plans:
+        plan.prefetch(pair)
+    bench = Bench(pair, gpu, leader=None)
+    bench.allocate(pair.tensors, max(plan.workspace(pair) for plan in plans))
+    for plan in plans:
+        bench.times.clear()  # Or a slow plan would be timed with less care.
+        bench.time(plan)
+        if plan in bench.times:
+            yield row | {
+                "plan": dataclasses.asdict(plan),
+                "hardware": dataclasses.asdict(hardware),
+                "ms": bench.times[plan],
+            }
+
+
+def _estimator(row: dict[str, Any]) -> Callable[[model.Constants], float]:
+    product, hardware = Product.of(_pair(row)), Hardware(**row["hardware"])
+    tiling = algorithm.Tiled().restore(row["plan"]).tiling
+    layout = Layout(product, tiling)
+    parts = model.Traffic.of(product, layout.tile), layout.share, layout.footprint()
+
+    def milliseconds(constants: model.Constants) -> float:
+        costs = model.Costs(product, tiling, *parts, hardware, constants)
+        cycles = costs.cycles(tiling.blocks_per_processor, tiling.stages, tiling.chunks)
+        return model.milliseconds(cycles, hardware)
+
+    return milliseconds
+
+
+def fit(rows: Sequence[dict[str, Any]]) -> tuple[model.Constants, float, float]:
+    """The best constants, and the typical relative error before and with them."""
+    estimators = [_estimator(row) for row in rows]
+    measured = np.array([row["ms"] for row in rows])
+
+    def constants(changes: Any) -> model.Constants:
+        return model.Constants(*(np.exp(changes) * model.FITTED).tolist())
+
+    def errors(changes: Any) -> Any:
+        tried = constants(changes)
+        return np.log([estimate(tried) for estimate in estimators] / measured)
+
+    start = np.zeros(len(model.FITTED))
+    best = scipy.optimize.least_squares(
+        lambda x: np.concatenate([errors(x), _PRIOR * x]), start, max_nfev=30
+    ).x
+    before, after = (float(np.sqrt(np.mean(errors(x) ** 2))) for x in (start, best))
+    return constants(best), before, after
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.fit", description=__doc__
+    )
+    parser.add_argument("what", choices=["time", "fit"])
+    parser.add_argument("rows", type=Path, help="the timings, as JSON lines")
+    parser.add_argument(
+        "cases", type=Path, nargs="*", help="the files of pairs to time"
+    )
+    parser.add_argument("--tilings", type=int, default=20, help="the most for one pair")
+    arguments = parser.parse_args(argv)
+    if arguments.what == "fit":
+        rows = [*map(json.loads, arguments.rows.read_text().splitlines())]
+        found, before, after = fit(rows)
+        print(*(f"{name} = {x:.3g}" for name, x in found._asdict().items()), sep="\n")
+        print(f"{len(rows)} timings, off by {before:.0%} before and {after:.0%} now")
+        return 0
+    if (gpu := _shim.local_gpu()) is None or not arguments.cases:
+        parser.error("timing needs an NVIDIA GPU, and a file of cases")
+    with jax.enable_x64(True), arguments.rows.open("a") as file:
+        for case in (case for path in arguments.cases for case in cases.load(path)):
+            for row in _timings(case, gpu, arguments.tilings):
+                print(json.dumps(row), file=file, flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

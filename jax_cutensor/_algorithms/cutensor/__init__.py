@@ -1,0 +1,1 @@
+"""cuTENSOR's dense contraction."""

@@ -1,0 +1,30 @@
+"""What every algorithm that calls cuTENSOR does about its absence."""
+
+from typing import Any
+
+from jax_cutensor import _shim
+from jax_cutensor._algorithms.plans import UnavailableError
+from jax_cutensor._algorithms.protocol import Algorithm, P
+from jax_cutensor._algorithms.target import Target
+from jax_cutensor._errors import warn_once
+
+
+class OnCutensor(Algorithm[P]):
+    route = "cutensor"
+
+    def library_version(self, target: Target) -> str:
+        """Loads cuTENSOR. If it is missing, only `auto` in a lone process goes on."""
+        try:
+            return _shim.load_cutensor()
+        except _shim.MissingCutensorError as error:
+            if target.options.route != "auto" or not target.is_alone:
+                raise
+            warn_once(f"{error}. Until then, jax_cutensor uses its kernels and XLA.")
+            raise UnavailableError("cuTENSOR is not installed") from None
+
+    def make_ready(self, plan: Any, problem: P, target: Target) -> None:
+        self.load(target)
+
+    def load(self, target: Target) -> None:
+        if target.gpu is not None:
+            self.library_version(target)

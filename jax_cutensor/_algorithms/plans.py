@@ -1,0 +1,54 @@
+"""The problems that algorithms are given, and the plans that they answer with."""
+
+from typing import Any, ClassVar, Protocol
+
+import jax
+
+from jax_cutensor._hardware import Work
+from jax_cutensor._pair import Tensor
+
+SMALL_WORKSPACE = 32 << 20  # It is enough for any plan that copies no large tensor.
+
+
+class RefusedError(ValueError):
+    """An algorithm cannot serve a problem."""
+
+
+class UnavailableError(RefusedError):
+    """An algorithm lacks something, such as a library, that may yet appear."""
+
+
+class Problem(Work, Protocol):
+    """A contraction of two buffers into a third: a dense pair or a block-sparse one."""
+
+    kind: ClassVar[str]
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]: ...
+    @property
+    def is_static(self) -> bool: ...
+    @property
+    def is_empty(self) -> bool: ...
+    @property
+    def fingerprint(self) -> str:
+        """It is the same in every process, and differs for any other problem."""
+
+
+class Plan(Protocol):
+    """One way to run one problem. It is a frozen dataclass that JSON can hold."""
+
+    def arithmetic(self, problem: Any) -> str:
+        """The type in which products are taken, in words."""
+
+    def workspace(self, problem: Any) -> int:
+        """The bytes that it needs beside the operands and the result."""
+
+    def emit(
+        self, problem: Any, lhs: jax.Array, rhs: jax.Array, name: str
+    ) -> jax.Array:
+        """Traces the contraction. Errors at run time will call it `name`."""
+
+
+def is_lean(workspace: int, other: int, problem: Problem) -> bool:
+    """Whether `workspace` exceeds `other` by too little to matter."""
+    return workspace <= other + max(SMALL_WORKSPACE, problem.bytes // 16) + 4096

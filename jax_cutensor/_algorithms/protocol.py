@@ -1,0 +1,96 @@
+"""What the chooser and the tuner know of an algorithm."""
+
+import abc
+import enum
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from jax_cutensor._algorithms.bench import Bench
+from jax_cutensor._algorithms.plans import Plan, Problem, RefusedError
+from jax_cutensor._algorithms.target import Target
+
+
+class Fit(enum.IntEnum):
+    """Only the algorithms that fit a problem best compete for it."""
+
+    GOOD = enum.auto()
+    POOR = enum.auto()  # It is not expected to gain.
+    BAD = enum.auto()  # It is expected to lose much.
+    LAST_RESORT = enum.auto()  # It may hang, or break a limit.
+
+
+class Prospect(NamedTuple):
+    fit: Fit = Fit.GOOD
+    objection: str = ""
+
+
+class Estimate(NamedTuple):
+    """The time that a default plan can be trusted to reach, and a clause on why."""
+
+    ms: float
+    reason: str
+
+
+P = TypeVar("P", bound=Problem)
+
+
+class Algorithm(abc.ABC, Generic[P]):
+    """A way to contract. Any method that takes a target may raise `RefusedError`.
+
+    Attributes:
+      name: how messages and the tuning cache call it.
+      route: the value of `options(route=)` that it belongs to.
+      plan_type: the class of its plans.
+      is_baseline: whether it is what JAX would do without us. That serves every
+        problem, and takes a tie because it may fuse with its neighbours.
+      is_tunable: whether it has several plans, and so is measured even with no rival.
+    """
+
+    name: ClassVar[str]
+    route: ClassVar[str]
+    plan_type: ClassVar[type[Any]]
+    is_baseline: ClassVar[bool] = False
+    is_tunable: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def prospect(self, problem: P, target: Target) -> Prospect | None:
+        """How well it fits, or `None` for another kind of problem. It is quick."""
+
+    @abc.abstractmethod
+    def estimate(self, problem: P, target: Target) -> Estimate:
+        """Where nothing is measured, the contender with the least estimate is taken."""
+
+    @abc.abstractmethod
+    def default_plan(self, problem: P, target: Target) -> Plan:
+        """The plan to take without a measurement."""
+
+    def bound_ms(self, problem: P, target: Target) -> float:
+        """It is not measured if another algorithm has already been faster than this."""
+        return target.hardware.floor_ms(problem)
+
+    def prepare(self, problem: P, target: Target) -> None:
+        """Starts, in the background, whatever `measure` would have to wait for."""
+
+    def measure(self, problem: P, target: Target, bench: Bench) -> None:
+        """Times its candidates on the bench, which keeps the results."""
+        bench.race(self.default_plan(problem, target))
+
+    def make_ready(self, plan: Any, problem: P, target: Target) -> None:
+        """Loads or compiles what a plan needs, while it is not too late to refuse."""
+
+    def restore(self, fields: dict[str, Any]) -> Plan:
+        """Undoes `dataclasses.asdict` and JSON."""
+        plan: Plan = self.plan_type(**fields)
+        return plan
+
+    def revision(self, problem: P, target: Target) -> int:
+        """Raise it when the candidates change, so that they are measured again."""
+        return 1
+
+    def library_version(self, target: Target) -> str:
+        """That of the library which does its work, on which timings also depend."""
+        return ""
+
+
+def require_custom_calls(target: Target) -> None:
+    if target.obstacle:
+        raise RefusedError(target.obstacle)

@@ -1,0 +1,91 @@
+"""Where a contraction will run, and under which options."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+from jax.interpreters import mlir
+
+from jax_cutensor import _compat, _hardware, _shim
+from jax_cutensor._hardware import Hardware, Work
+from jax_cutensor._options import Options
+
+# A custom call costs up to 30 µs more than XLA's kernel, and stops fusion.
+SMALL_MS = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Everything that a choice may depend on, beside the problem itself.
+
+    Attributes:
+      hardware: that of the program's GPUs if `knows_hardware`, and else a nominal one.
+      gpu: one of the program's GPUs in this process, if it has any.
+      knows_hardware: false for an export, and for a program on several models of GPU.
+      is_alone: whether no other process must lower the same program.
+      obstacle: why only plain JAX can run there, if that is so.
+    """
+
+    options: Options
+    hardware: Hardware
+    gpu: jax.Device | None = None
+    knows_hardware: bool = False
+    is_alone: bool = True
+    obstacle: str | None = None
+
+    @classmethod
+    def unknown(cls, options: Options, obstacle: str | None = None) -> "Target":
+        nominal = _hardware.NOMINAL.under_the_environment()
+        return cls(options, nominal, obstacle=obstacle)
+
+    @classmethod
+    def imagined(cls, options: Options) -> "Target":
+        """A nominal GPU, for a decision that is only to be explained."""
+        return dataclasses.replace(cls.unknown(options), knows_hardware=True)
+
+    @classmethod
+    def on(cls, devices: Sequence[jax.Device], options: Options) -> "Target":
+        """For a CUDA program. The default GPU serves if `devices` holds none."""
+        default = _shim.local_gpu()
+        if default is None:
+            return cls.unknown(options)
+        gpus = [device for device in devices if device.client is default.client]
+        own = (gpu for gpu in gpus if gpu.process_index == default.process_index)
+        gpu = next(own, default)
+        is_one_model = all(other.device_kind == gpu.device_kind for other in gpus)
+        hardware = Hardware.of(gpu) if is_one_model else _hardware.NOMINAL
+        return cls(
+            options,
+            hardware.under_the_environment(),
+            gpu,
+            knows_hardware=is_one_model,
+            is_alone=jax.process_count() == 1,
+        )
+
+    @classmethod
+    def of_lowering(
+        cls, ctx: mlir.LoweringRuleContext, options: Options, *, is_cuda: bool
+    ) -> "Target":
+        if not is_cuda:
+            return cls.unknown(options, "the program is not for an NVIDIA GPU")
+        if _compat.is_exporting(ctx):
+            return cls.unknown(options)
+        program = _compat.program_being_lowered()
+        return cls.on(program.devices if program else (), options)
+
+    @property
+    def is_imagined(self) -> bool:
+        return self.knows_hardware and self.gpu is None
+
+    @property
+    def own_gpu(self) -> jax.Device | None:
+        """The GPU to plan and measure on, if what it says holds for the program."""
+        return self.gpu if self.knows_hardware and self.is_alone else None
+
+    def is_small(self, work: Work) -> bool:
+        """Whether neither a custom call nor a measurement could repay its cost."""
+        return self.hardware.floor_ms(work) < SMALL_MS
+
+    def can_measure(self, work: Work) -> bool:
+        is_allowed = not (self.options.is_repeatable or self.obstacle)
+        return self.own_gpu is not None and is_allowed and not self.is_small(work)

@@ -1,0 +1,1 @@
+"""Our own kernels, which contract two tensors a tile at a time."""

@@ -1,0 +1,60 @@
+"""What the shape of a canonical pair says about the algorithms that suit it."""
+
+from jax_cutensor import _dtypes
+from jax_cutensor._algorithms.target import Target
+from jax_cutensor._pair import Pair, Tensor
+
+# A tensor whose share of the pair's bytes is below this stays in the GPU's caches.
+_MINOR_SHARE = 1 / 16
+_SHORTEST_TILE = 16  # The side of cuBLAS's smallest tiles.
+
+PLAIN = "it is a plain matrix product"
+
+
+def why_it_fuses(pair: Pair, target: Target) -> str | None:
+    """Why the pair is best fused with its neighbours, as only XLA can."""
+    if not pair.is_static:
+        return "its extents are symbolic"
+    if target.is_small(pair):
+        return "it is small"
+    if not pair.summed_modes:
+        return "nothing is summed"
+    if not pair.is_matrix_product:
+        return "it is a matrix-vector product"
+    return None
+
+
+def sides(pair: Pair) -> list[int]:
+    """The rows, the columns and the terms of its matrix product."""
+    return [*map(pair.size, (*pair.free_modes, pair.summed_modes))]
+
+
+def major_tensors(pair: Pair) -> list[Tensor]:
+    return [t for t in pair.tensors if t.bytes >= _MINOR_SHARE * pair.bytes]
+
+
+def has_batch_innermost(pair: Pair) -> bool:
+    batch = tuple(pair.batch_modes)
+    return any(tensor.modes.endswith(batch) for tensor in major_tensors(pair))
+
+
+def starves_cublas(pair: Pair) -> bool:
+    """Whether two sides are far shorter than a tile, as for a gate on the first qubit.
+
+    XLA has narrow kernels of its own, but only for real types.
+    """
+    is_complex = _dtypes.is_complex(pair.product_dtype)
+    return is_complex and sorted(sides(pair))[1] < _SHORTEST_TILE
+
+
+def is_plain(pair: Pair) -> bool:
+    """Whether it is a matrix product that cuBLAS runs well, with no copy or cast."""
+    batch = pair.batch_modes
+    return (
+        not pair.is_mixed
+        and all(
+            tensor.modes.startswith(batch) and len(tensor.modes) == len(batch) + 2
+            for tensor in pair.tensors
+        )
+        and not starves_cublas(pair)
+    )

@@ -1,0 +1,130 @@
+"""A GPU as a value: what it can do, and how fast."""
+
+import dataclasses
+import os
+from typing import NamedTuple, Protocol
+
+import jax
+
+from jax_cutensor import _dtypes, _shim
+from jax_cutensor._dtypes import DType
+from jax_cutensor._precision import Precision
+
+
+class Rates(NamedTuple):
+    """The operations of one SM in one cycle. All but the first two use tensor cores."""
+
+    float64: int
+    float32: int
+    float64_tensor: int
+    tf32: int
+    half: int
+    int8: int
+
+
+# By compute capability, from NVIDIA's data sheets. Where cards of one capability
+# differ, these are the faster cards', so that a bound on time stays a bound.
+_RATES = {
+    70: Rates(64, 128, 64, 128, 1024, 512),
+    75: Rates(4, 128, 4, 128, 1024, 2048),
+    80: Rates(64, 128, 128, 1024, 2048, 4096),
+    86: Rates(4, 256, 4, 512, 1024, 2048),
+    89: Rates(4, 256, 4, 512, 1024, 2048),
+    90: Rates(128, 256, 256, 2048, 4096, 8192),
+    100: Rates(128, 256, 128, 4096, 8192, 16384),
+    103: Rates(4, 256, 4, 4096, 8192, 512),
+    120: Rates(4, 256, 4, 512, 1024, 2048),
+}
+
+_ACHIEVABLE = 0.92  # A little more of either peak than a copy or a product reaches.
+
+
+class Work(Protocol):
+    """What an estimate needs to know of a contraction."""
+
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def flops(self) -> int: ...
+    @property
+    def width(self) -> DType: ...
+    @property
+    def precision(self) -> Precision: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """Its methods give lower bounds on time, in milliseconds.
+
+    Attributes:
+      capability: the compute capability, such as 90.
+      processors: the number of SMs.
+      shared_bytes: the shared memory of one SM.
+      cycles_per_ms, bytes_per_ms: the peak clock, and the peak bandwidth of memory.
+      allows_tf32: whether float32 operands may be rounded to TF32 at all.
+    """
+
+    capability: int
+    processors: int
+    shared_bytes: int
+    cycles_per_ms: float
+    bytes_per_ms: float
+    allows_tf32: bool = True
+
+    @classmethod
+    def of(cls, gpu: jax.Device) -> "Hardware":
+        found = _shim.properties(gpu)
+        # Memory moves data twice in a cycle. A GPU that shares the host's states none.
+        bandwidth = 2 * found.memory_kilohertz * found.memory_bus_bits / 8
+        return cls(
+            capability=10 * found.major + found.minor,
+            processors=found.processors,
+            shared_bytes=found.shared_bytes,
+            cycles_per_ms=found.kilohertz,
+            bytes_per_ms=bandwidth or NOMINAL.bytes_per_ms,
+        )
+
+    def under_the_environment(self) -> "Hardware":
+        """NVIDIA's libraries let one variable forbid TF32, and we follow them."""
+        override = os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip()
+        return dataclasses.replace(self, allows_tf32=override != "0")
+
+    @property
+    def rates(self) -> Rates:
+        """A capability that is not listed has the rates of the one before it."""
+        return _RATES[max((c for c in _RATES if c <= self.capability), default=70)]
+
+    def uses_tf32(self, work: Work) -> bool:
+        """Whether float32 operands are to be rounded to TF32, for the tensor cores."""
+        return (
+            work.width == _dtypes.FLOAT32
+            and work.precision in ("default", "high")
+            and self.allows_tf32
+            and self.rates.tf32 > self.rates.float32
+        )
+
+    def memory_ms(self, size: float) -> float:
+        return size / (_ACHIEVABLE * self.bytes_per_ms)
+
+    def operations_ms(self, count: float, rate: float) -> float:
+        """`rate` is one of `rates`."""
+        return count / (_ACHIEVABLE * rate * self.processors * self.cycles_per_ms)
+
+    def arithmetic_ms(self, work: Work) -> float:
+        if work.width in _dtypes.HALVES:
+            rate = self.rates.half
+        elif work.width == _dtypes.FLOAT64:
+            rate = self.rates.float64_tensor
+        elif work.precision == "highest" or not self.allows_tf32:
+            rate = self.rates.float32
+        else:
+            rate = self.rates.tf32
+        return self.operations_ms(work.flops, rate)
+
+    def floor_ms(self, work: Work) -> float:
+        """Each tensor is moved once, and each product is taken, at the same time."""
+        return max(self.memory_ms(work.bytes), self.arithmetic_ms(work))
+
+
+# An H200. It stands in where the GPU is not known, as in an export.
+NOMINAL = Hardware(90, 132, 228 << 10, cycles_per_ms=1.98e6, bytes_per_ms=4.8e9)

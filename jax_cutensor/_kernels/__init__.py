@@ -1,1 +1,0 @@
-"""Fits the kernels in `cuda/kernels/` to a pair: tiles it, and compiles for it."""

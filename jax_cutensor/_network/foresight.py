@@ -1,0 +1,95 @@
+"""Foresees, for `explain`, the target and the shardings that lowering will see."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_cutensor import _meshes, _shim
+from jax_cutensor._algorithms.target import Target
+from jax_cutensor._network.request import Request
+from jax_cutensor._options import current_options
+from jax_cutensor._pair import Pair
+from jax_cutensor._primitive import partition, placement
+
+
+class Shard(NamedTuple):
+    """The pair that one device runs, where it does, and words on that."""
+
+    pair: Pair
+    target: Target
+    remark: str = ""
+
+
+def shards(
+    request: Request, operands: Sequence[Any], pairs: Sequence[Pair]
+) -> list[Shard]:
+    """One for each of `pairs`, which are the steps of the request's schedule."""
+    target = _target(operands)
+    mesh = _meshes.common_mesh(
+        *map(_meshes.sharding_of, operands), request.out_sharding
+    )
+    sizes = _meshes.dividing_axes(mesh)
+    if not sizes:
+        return [Shard(pair, target) for pair in pairs]
+
+    is_explicit = (
+        sizes.keys() <= set(mesh.explicit_axes) and not request.leaves_shardings_to_xla
+    )
+
+    def shard(pair: Pair, given: list[partition.Sharding]) -> Shard:
+        sharded = placement.Sharded(
+            sizes, given, is_explicit, bool(mesh.manual_axes), has_devices=True
+        )
+        placed, division = placement.place(pair, target, sharded)
+        if division is None:
+            return Shard(pair, placed, "; it is sharded by XLA")
+        local = division.local
+        if not is_explicit and local == pair:
+            return Shard(pair, placed, "; if it is sharded, each shard decides")
+        remark = f"; it is sharded into {local.lhs} and {local.rhs}"
+        if division.summed_axes:
+            devices = math.prod(sizes[axis] for axis in division.summed_axes)
+            remark += f", and summed over {devices} devices"
+        if not is_explicit:
+            remark += ", if XLA keeps the operands' shardings"
+        return Shard(local, placed, remark)
+
+    return list(map(shard, pairs, _shardings(request, operands, pairs, sizes)))
+
+
+def _shardings(
+    request: Request,
+    operands: Sequence[Any],
+    pairs: Sequence[Pair],
+    sizes: dict[Any, int],
+) -> Iterator[list[partition.Sharding]]:
+    """Those of each pair's tensors, if results keep their operands' axes."""
+    schedule = request.schedule
+    tensors = [
+        partition.by_mode(modes, _meshes.sharding_of(operand).spec.partitions, sizes)
+        for modes, operand in zip(schedule.network.inputs, operands, strict=True)
+    ]
+    for step, pair in zip(schedule.steps, pairs, strict=True):
+        lhs = {mode: tensors[step.lhs][mode] for mode in pair.lhs.modes}
+        rhs = {mode: tensors[step.rhs][mode] for mode in pair.rhs.modes}
+        kept = partition.merge([lhs, rhs])
+        out: partition.Sharding = {mode: kept[mode] for mode in pair.out.modes}
+        if request.out_sharding is not None and step is schedule.steps[-1]:
+            spec = request.out_sharding.spec.partitions
+            out = partition.by_mode(pair.out.modes, spec, sizes)
+        tensors.append(out)
+        yield [lhs, rhs, out]
+
+
+def _target(operands: Sequence[Any]) -> Target:
+    operands = [x for x in operands if not isinstance(x, jax.core.Tracer)]
+    gpu, options = _shim.local_gpu(), current_options()
+    # As for `jit`: committed operands say where it runs, and else the default device.
+    committed = [x for x in operands if getattr(x, "committed", False)]
+    devices = sorted(committed[0].devices(), key=lambda d: d.id) if committed else []
+    place = devices[0] if devices else jax.default_device.value
+    if gpu is not None and getattr(place, "platform", place) in (None, gpu.platform):
+        return Target.on(devices, options)
+    return Target.imagined(options)

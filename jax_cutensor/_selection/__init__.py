@@ -1,1 +1,0 @@
-"""Which route runs a pair, and with which plan."""

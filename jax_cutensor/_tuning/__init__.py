@@ -1,0 +1,1 @@
+"""Chooses among algorithms, by their own estimates or by measuring them."""

@@ -1,0 +1,167 @@
+"""Chooses the plan for a problem: by the options, by estimates, or by measurement."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Generic
+
+from jax_cutensor._algorithms.plans import RefusedError
+from jax_cutensor._algorithms.protocol import Algorithm, Estimate, Fit, P
+from jax_cutensor._algorithms.target import Target
+from jax_cutensor._tuning import tuner
+from jax_cutensor._tuning.records import Decision
+
+_LOOKAHEAD = 12  # This many later problems are prepared while one is measured.
+
+
+def choose(
+    problem: P,
+    algorithms: Sequence[Algorithm[P]],
+    target: Target,
+    upcoming: Iterable[P] = (),
+) -> Decision:
+    """The plan to run. A route that the user named raises if it has none.
+
+    Args:
+      upcoming: the problems that will be chosen for next. While this one is measured,
+        work for them starts in the background. No decision depends on them.
+    """
+    contest = Contest(problem, algorithms, target)
+    if problem.is_empty:
+        plan = contest.baseline.default_plan(problem, target)
+        return Decision(contest.baseline.route, plan, "a tensor is empty")
+
+    @functools.cache
+    def look_ahead() -> None:
+        later = (Contest(each, algorithms, target) for each in upcoming)
+        list(itertools.islice(filter(Contest.prepare, later), _LOOKAHEAD))
+
+    for rivals in contest.tiers:
+        records: tuner.Records = {}
+        if contest.is_measured(rivals):
+            records = tuner.measure(problem, rivals, target, look_ahead)
+        if decision := contest.decide(rivals, records):
+            return decision
+    raise ValueError(
+        f"route={target.options.route!r} cannot run this contraction: "
+        f"{contest.objections() or f'it takes no {problem.kind} tensors'}. "
+        "route='auto' would leave it to XLA."
+    )
+
+
+class Contest(Generic[P]):
+    """The algorithms that may run one problem, and what speaks against the others.
+
+    Attributes:
+      tiers: the algorithms, grouped from the best fit. A later tier gets its turn only
+        if all those before it refuse.
+    """
+
+    def __init__(
+        self, problem: P, algorithms: Sequence[Algorithm[P]], target: Target
+    ) -> None:
+        self._problem, self._target = problem, target
+        self.baseline = next(each for each in algorithms if each.is_baseline)
+        self._objections: dict[Algorithm[P], str] = {}
+        route, tiers = target.options.route, collections.defaultdict(list)
+        for algorithm in algorithms:
+            if problem.is_empty or route not in ("auto", algorithm.route):
+                continue
+            try:
+                prospect = algorithm.prospect(problem, target)
+            except RefusedError as refusal:
+                self._objections[algorithm] = str(refusal)
+                continue
+            if prospect and route == "auto":
+                tiers[prospect.fit].append(algorithm)
+                self._objections[algorithm] = prospect.objection
+            elif prospect:  # With no other route to lose to, a poor fit competes too.
+                is_last = prospect.fit == Fit.LAST_RESORT
+                tiers[prospect.fit if is_last else Fit.GOOD].append(algorithm)
+        self.tiers: list[list[Algorithm[P]]] = [tiers[fit] for fit in sorted(tiers)]
+
+    @property
+    def is_uncontested(self) -> bool:
+        """Whether the baseline has no rival."""
+        return self._problem.is_empty or self.tiers[:1] == [[self.baseline]]
+
+    def objections(self) -> str:
+        return "; ".join(dict.fromkeys(filter(None, self._objections.values())))
+
+    def is_measured(self, rivals: Sequence[Algorithm[P]]) -> bool:
+        has_choice = len(rivals) > 1 or rivals[0].is_tunable
+        problem = self._problem
+        return has_choice and problem.is_static and self._target.can_measure(problem)
+
+    def prepare(self) -> bool:
+        """Starts what measuring would wait for, and says whether that is still due."""
+        return (
+            bool(self.tiers)
+            and self.is_measured(self.tiers[0])
+            and tuner.prepare(self._problem, self.tiers[0][0], self._target)
+        )
+
+    def decide(
+        self, rivals: Sequence[Algorithm[P]], records: tuner.Records
+    ) -> Decision | None:
+        """By the records or else by estimates. It is `None` if every rival refuses."""
+        refusals = {
+            a: record.remark for a, record in records.items() if record.is_refusal
+        }
+        self._objections |= refusals
+        failures = [record.remark for a, record in records.items() if a not in refusals]
+        decision = tuner.verdict(self._problem, records, self._target)
+        if decision is None:
+            decision = self._by_estimate([a for a in rivals if a not in refusals])
+            note = "".join(f" (not measured: {cause})" for cause in failures[:1])
+        else:
+            note = ""
+        if decision is None:
+            return None
+        return dataclasses.replace(
+            decision, reason=self._reason(decision, rivals, records) + note
+        )
+
+    def _by_estimate(self, rivals: Sequence[Algorithm[P]]) -> Decision | None:
+        problem, target = self._problem, self._target
+        estimates = dict.fromkeys(rivals, Estimate(0, ""))
+        # An estimate can be slow, and symbolic extents have none.
+        for algorithm in rivals if len(rivals) > 1 and problem.is_static else ():
+            try:
+                estimates[algorithm] = algorithm.estimate(problem, target)
+            except RefusedError as refusal:
+                self._objections[algorithm] = str(refusal)
+                del estimates[algorithm]
+        for algorithm in sorted(estimates, key=lambda each: estimates[each].ms):
+            try:
+                plan = algorithm.default_plan(problem, target)
+                algorithm.make_ready(plan, problem, target)
+            except RefusedError as refusal:
+                self._objections[algorithm] = str(refusal)
+                del estimates[algorithm]
+                continue
+            if algorithm is self.baseline:
+                hope = "only a measurement could favour another route"
+                reasons = [hope * (len(estimates) > 1), self.objections()]
+                reason = "; ".join(filter(None, reasons))
+            elif theirs := estimates.get(self.baseline):
+                reason = f"{estimates[algorithm].reason}, and {theirs.reason}"
+            else:
+                reason = ""
+            return Decision(algorithm.route, plan, reason)
+        return None
+
+    def _reason(
+        self, decision: Decision, rivals: Sequence[Algorithm[P]], records: tuner.Records
+    ) -> str:
+        """The decision's own, or else why the baseline took no part in it."""
+        route, baseline = self._target.options.route, self.baseline
+        if route != "auto":
+            return f"route={route!r}"
+        if decision.reason or baseline not in rivals:
+            return decision.reason or self._objections[baseline]
+        if baseline in records:
+            return f"{baseline.name} was not measured: {records[baseline].remark}"
+        return f"it measured faster than {baseline.name} can be"

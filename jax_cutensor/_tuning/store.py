@@ -1,0 +1,79 @@
+"""The tuning cache: a JSON file for each algorithm's record on each problem."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any
+
+from jax_cutensor import _disk
+from jax_cutensor._algorithms.plans import Problem
+from jax_cutensor._algorithms.protocol import Algorithm
+from jax_cutensor._algorithms.target import Target
+from jax_cutensor._tuning import entries, format1
+from jax_cutensor._tuning.records import Record
+
+# Users keep these files, so later releases must go on reading every earlier format.
+FORMAT_VERSION = 2
+
+_SHELF = _disk.Shelf(f"v{FORMAT_VERSION}", most_files=16_384, suffix=".json")
+_logger = logging.getLogger("jax_cutensor")
+
+# A process keeps to what it first found, whatever becomes of the folder.
+_remembered: dict[Path, Record] = {}
+
+
+class Slot:
+    """The place of one algorithm's record on one problem, for one kind of target."""
+
+    def __init__(
+        self, algorithm: Algorithm[Any], problem: Problem, target: Target
+    ) -> None:
+        assert target.gpu is not None
+        self._subject = algorithm, problem, target
+        self._key = {
+            "problem": problem.fingerprint,
+            "algorithm": algorithm.name,
+            "revision": algorithm.revision(problem, target),
+            "library": algorithm.library_version(target),
+            "route": target.options.route,
+            "workspace_limit": target.options.workspace_limit,
+            "tf32": target.hardware.allows_tf32,
+            "gpu": target.gpu.device_kind,
+            "cuda": target.gpu.client.platform_version,
+        }
+        self._path = _SHELF.path(entries.digest(self._key))
+
+    def load(self) -> Record | None:
+        if self._path in _remembered:
+            return _remembered[self._path]
+        record = self._read() or format1.record(*self._subject)
+        return record and _remembered.setdefault(self._path, record)
+
+    def save(self, record: Record, *, lasting: bool) -> Record:
+        """Keeps `record`, or returns another process's if that was first.
+
+        Args:
+          lasting: whether to write it to disk too. A failure may pass, so a record of
+            one is kept for this process alone.
+        """
+        if earlier := self.load():
+            return earlier
+        _remembered[self._path] = record
+        if lasting:
+            fields = dataclasses.asdict(record)
+            fields["ms"] = record.ms if record.plan else None  # JSON has no infinity.
+            _SHELF.write(self._path, entries.sealed(FORMAT_VERSION, self._key, fields))
+        return record
+
+    def _read(self) -> Record | None:
+        if not (content := _SHELF.read(self._path)):
+            return None
+        try:
+            fields = entries.opened(FORMAT_VERSION, self._key, content)
+            plan, ms = fields.pop("plan"), fields.pop("ms")
+            if plan is None:
+                return Record(**fields)
+            return Record(self._subject[0].restore(plan), ms, **fields)
+        except Exception as error:  # Whatever a foreign file holds, it is only a miss.
+            _logger.info("Ignoring %s: %r", self._path, error)
+            return None

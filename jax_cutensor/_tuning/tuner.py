@@ -1,0 +1,182 @@
+"""Measures each algorithm on each problem once, and says which was best."""
+
+import concurrent.futures
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+
+from jax_cutensor import _disk
+from jax_cutensor._algorithms.bench import Bench
+from jax_cutensor._algorithms.plans import (
+    Plan,
+    Problem,
+    RefusedError,
+    is_lean,
+)
+from jax_cutensor._algorithms.protocol import Algorithm
+from jax_cutensor._algorithms.target import Target
+from jax_cutensor._tuning.records import Decision, Record
+from jax_cutensor._tuning.store import Slot
+
+_NOISE = 1.015
+# The gain in speed that a larger workspace must bring. Under "auto" it mostly replaces
+# XLA's copies, but a user who names cuTENSOR expects to be rid of those.
+_WORKSPACE_PRICE = 1.05
+_WORKSPACE_PRICES = {"cutensor": 1.25}
+_QUIET_SECONDS = 5.0
+
+_logger = logging.getLogger("jax_cutensor")
+_one_at_a_time = threading.Lock()  # Two measurements at once would spoil each other.
+_seconds_spent = 0.0
+
+Records: TypeAlias = dict[Algorithm[Any], Record]
+
+
+def measure(
+    problem: Problem,
+    contenders: Sequence[Algorithm[Any]],
+    target: Target,
+    look_ahead: Callable[[], None],
+) -> Records:
+    """The records of the contenders that have a chance, from the cache if it has them.
+
+    Args:
+      look_ahead: it is called before a measurement, to start work for later ones.
+    """
+    records: Records = {}
+    for algorithm in contenders:
+        times = _times(records.values())
+        leader = min(times.items(), key=lambda item: item[1], default=None)
+        try:
+            fastest = min((record.ms for record in records.values()), default=None)
+            if fastest is not None and fastest < algorithm.bound_ms(problem, target):
+                continue
+            slot = Slot(algorithm, problem, target)
+            record = slot.load()
+            if record is None:
+                if not (leader or algorithm.is_tunable) and algorithm is contenders[-1]:
+                    continue  # There is nothing to compare it with.
+                with _one_at_a_time:
+                    record = slot.load() or _measure(
+                        slot, algorithm, problem, target, leader, look_ahead
+                    )
+            if record.plan is not None:
+                algorithm.make_ready(record.plan, problem, target)
+        except RefusedError as refusal:
+            record = Record(remark=str(refusal), is_refusal=True)
+        records[algorithm] = record
+    return records
+
+
+def prepare(problem: Problem, algorithm: Algorithm[Any], target: Target) -> bool:
+    """Starts what measuring would wait for, and says whether that is still due."""
+    with contextlib.suppress(RefusedError):
+        if Slot(algorithm, problem, target).load() is None:
+            algorithm.prepare(problem, target)
+            return True
+    return False
+
+
+def verdict(problem: Problem, records: Records, target: Target) -> Decision | None:
+    """The best plan that was measured. Its reason is empty if it had no baseline."""
+    timings = {n: ms for r in records.values() for n, ms in r.timings_ms.items()}
+    others = _times(r for algorithm, r in records.items() if not algorithm.is_baseline)
+    plan, reason = (_best(others, problem, target) if others else None), ""
+    for algorithm, baseline in records.items():
+        if not (algorithm.is_baseline and baseline.timings_ms):
+            continue
+        if baseline.plan and not (
+            plan and _beats(plan, others[plan], baseline, problem)
+        ):
+            plan, reason = baseline.plan, "its rivals measured little faster, if at all"
+        elif plan and others[plan] < baseline.ms:
+            reason = f"it measured faster than {algorithm.name}"
+        else:
+            reason = f"it measured as fast as {algorithm.name}, in less memory"
+    if plan is None:
+        return None
+    route = next(a.route for a, record in records.items() if record.plan == plan)
+    return Decision(route, plan, reason, timings)
+
+
+def _times(records: Iterable[Record]) -> dict[Plan, float]:
+    return {record.plan: record.ms for record in records if record.plan is not None}
+
+
+def _best(times: Mapping[Plan, float], problem: Problem, target: Target) -> Plan:
+    """The fastest plan, unless one with less workspace is nearly as fast."""
+    price = _WORKSPACE_PRICES.get(target.options.route, _WORKSPACE_PRICE)
+    close = [plan for plan, ms in times.items() if ms <= price * min(times.values())]
+    least = min(plan.workspace(problem) for plan in close)
+    lean = [plan for plan in close if is_lean(plan.workspace(problem), least, problem)]
+    return min(lean, key=times.__getitem__)
+
+
+def _beats(plan: Plan, ms: float, baseline: Record, problem: Problem) -> bool:
+    assert baseline.plan is not None
+    ours, theirs = plan.workspace(problem), baseline.plan.workspace(problem)
+    if not is_lean(ours, theirs, problem):
+        return ms * _WORKSPACE_PRICE < baseline.ms
+    if not is_lean(theirs, ours, problem):
+        return ms < baseline.ms * _NOISE  # Memory is never bought with real slowness.
+    return ms * _NOISE < baseline.ms
+
+
+def _measure(
+    slot: Slot,
+    algorithm: Algorithm[Any],
+    problem: Problem,
+    target: Target,
+    leader: tuple[Plan, float] | None,
+    look_ahead: Callable[[], None],
+) -> Record:
+    assert target.gpu is not None
+    start, bench = time.perf_counter(), Bench(problem, target.gpu, leader)
+
+    def run() -> None:
+        # Global settings must not spoil it, and new arrays hold anything at first.
+        with (
+            jax.default_device(target.gpu),
+            jax.enable_x64(True),
+            jax.disable_jit(False),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+        ):
+            algorithm.measure(problem, target, bench)
+
+    with bench.skipping(algorithm.name):
+        algorithm.prepare(problem, target)
+        look_ahead()
+        _logger.info("Tuning %s on %s", problem, algorithm.name)
+        # We are in the middle of a lowering. A new thread has none of its state.
+        with concurrent.futures.ThreadPoolExecutor(1, "jax_cutensor") as thread:
+            thread.submit(run).result()
+    bench.release()
+
+    if bench.times:
+        plan = _best(bench.times, problem, target)
+        timings = {str(each): ms for each, ms in bench.times.items()}
+        record = Record(plan, bench.times[plan], timings, bench.failure or "")
+    else:
+        remark = bench.failure or bench.refusal or ""
+        record = Record(remark=remark, is_refusal=not bench.lacked_memory)
+    _report(record, time.perf_counter() - start)
+    return slot.save(record, lasting=bench.failure is None)
+
+
+def _report(record: Record, seconds: float) -> None:
+    global _seconds_spent
+    _logger.info("Found %s in %.2f s", record.plan or record.remark, seconds)
+    _logger.debug("Timings in ms: %s", record.timings_ms)
+    if _seconds_spent <= _QUIET_SECONDS < _seconds_spent + seconds:
+        _logger.warning(
+            "jax_cutensor is tuning large contractions, and keeps the results in %s "
+            "for later runs. JAX_CUTENSOR_AUTOTUNE=0 turns this off.",
+            _disk.folder(),
+        )
+    _seconds_spent += seconds

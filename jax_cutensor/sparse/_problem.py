@@ -1,0 +1,70 @@
+"""A block-sparse pair, as the chooser and the tuner see it."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+from typing import ClassVar
+
+from jax_cutensor._dtypes import DType
+from jax_cutensor._pair import Pair, Tensor
+from jax_cutensor._precision import Precision
+from jax_cutensor.sparse import _matching
+from jax_cutensor.sparse._matching import Term
+
+
+@dataclasses.dataclass(frozen=True)
+class SparsePair:
+    """The pair as if it were dense, and the blocks of its three tensors."""
+
+    kind: ClassVar[str] = "block-sparse"
+    is_static: ClassVar[bool] = True
+
+    dense: Pair
+    terms: tuple[Term, Term, Term]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.dense}"
+
+    @property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for structure in (term.structure for term in self.terms):
+            digest.update(repr((structure.sections, len(structure))).encode())
+            digest.update(structure.coordinates.tobytes())
+        return f"{self.kind} {self.dense.fingerprint} with blocks {digest.hexdigest()}"
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The flat buffers."""
+        lhs, rhs, out = (
+            Tensor("i", (term.structure.size,), tensor.dtype)
+            for term, tensor in zip(self.terms, self.dense.tensors, strict=True)
+        )
+        return lhs, rhs, out
+
+    @property
+    def is_empty(self) -> bool:
+        return not all(term.structure.size for term in self.terms)
+
+    @property
+    def width(self) -> DType:
+        return self.dense.width
+
+    @property
+    def precision(self) -> Precision:
+        return self.dense.precision
+
+    @property
+    def bytes(self) -> int:
+        return sum(tensor.bytes for tensor in self.tensors)
+
+    @functools.cached_property
+    def flops(self) -> int:
+        """Of only those products that the result keeps."""
+        (lhs, rhs, out), dense = self.terms, self.dense
+        left, right, _ = _matching.products([lhs, rhs], out)
+        free = [rhs.modes.index(mode) for mode in dense.free_modes[1]]
+        sizes = lhs.structure.block_shapes.prod(axis=1, dtype=float)[left]
+        terms = sizes @ rhs.structure.block_shapes[right][:, free].prod(axis=1)
+        return dense.flops // math.prod(dense.extents.values()) * int(terms)

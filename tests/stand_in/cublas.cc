@@ -1,0 +1,133 @@
+// An imitation of cuBLASLt's emulated matrix product. It multiplies natively.
+
+#include <cstring>
+
+#include "tensors.h"
+
+namespace stand_in {
+namespace {
+
+constexpr uint64_t kEmulationWorkspace = 2000;
+
+// Every kind of descriptor is a table of attributes.
+struct Descriptor {
+  std::map<int, uint64_t> attributes = {};
+  int type = 0;
+  int64_t rows = 0, columns = 0, stride = 0;
+  Counted<live_descriptors> counted = {};
+};
+
+struct Suggestion {
+  uint64_t emulates, opaque[7], workspace, unused[3];
+};
+
+int Set(Descriptor* descriptor, int name, const void* value, size_t size,
+        const char* function) {
+  if (int status = PlannedStatus(function)) return status;
+  std::memcpy(&descriptor->attributes[name], value, size);
+  return kOk;
+}
+
+// The entry (i, j) of a column-major matrix, after the operation with this code.
+Value Entry(const void* data, const Descriptor& layout, uint64_t code, int64_t i,
+            int64_t j) {
+  if (code != 0) std::swap(i, j);
+  Value value = Load(layout.type, data, i + j * layout.stride);
+  return code == 2 ? std::conj(value) : value;
+}
+
+}  // namespace
+
+extern "C" {
+
+size_t cublasLtGetVersion() { return 131000; }
+
+const char* cublasLtGetStatusName(int status) {
+  return status == kOutOfMemory ? "CUBLAS_STATUS_ALLOC_FAILED"
+                                : "CUBLAS_STATUS_INTERNAL_ERROR";
+}
+
+int cublasLtCreate(intptr_t* handle) {
+  MAY_FAIL();
+  return *handle = ActiveDevice(), kOk;
+}
+
+#define DESCRIPTOR(kind)                                             \
+  int cublasLt##kind##SetAttribute(Descriptor* descriptor, int name, \
+                                   const void* value, size_t size) { \
+    return Set(descriptor, name, value, size, __func__);             \
+  }                                                                  \
+  int cublasLt##kind##Destroy(Descriptor* descriptor) {              \
+    return Destroy(descriptor, __func__);                            \
+  }
+
+DESCRIPTOR(EmulationDesc)
+DESCRIPTOR(MatmulDesc)
+DESCRIPTOR(MatrixLayout)
+DESCRIPTOR(MatmulPreference)
+
+int cublasLtEmulationDescCreate(Descriptor** descriptor) {
+  MAY_FAIL();
+  return *descriptor = new Descriptor, kOk;
+}
+
+int cublasLtMatmulPreferenceCreate(Descriptor** descriptor) {
+  MAY_FAIL();
+  return *descriptor = new Descriptor, kOk;
+}
+
+int cublasLtMatmulDescCreate(Descriptor** descriptor, int, int type) {
+  MAY_FAIL();
+  return *descriptor = new Descriptor{{}, type}, kOk;
+}
+
+int cublasLtMatrixLayoutCreate(Descriptor** descriptor, int type, int64_t rows,
+                               int64_t columns, int64_t stride) {
+  MAY_FAIL();
+  return *descriptor = new Descriptor{{}, type, rows, columns, stride}, kOk;
+}
+
+// A native algorithm comes first, and an emulated one follows if there is room for it.
+int cublasLtMatmulAlgoGetHeuristic(intptr_t, void*, void*, void*, void*, void*,
+                                   const Descriptor* preference, int,
+                                   Suggestion* suggestions, int* count) {
+  MAY_FAIL();
+  suggestions[0] = {};
+  suggestions[1] = {1, {}, kEmulationWorkspace, {}};
+  return *count = 1 + (preference->attributes.at(1) >= kEmulationWorkspace), kOk;
+}
+
+int cublasLtMatmulAlgoCapGetAttribute(const Suggestion* algorithm, int, int32_t* value,
+                                      size_t, size_t*) {
+  MAY_FAIL();
+  return *value = int32_t(algorithm->emulates), kOk;
+}
+
+int cublasLtMatmul(intptr_t handle, const Descriptor* operation, const void* alpha,
+                   const void* a, const Descriptor* a_layout, const void* b,
+                   const Descriptor* b_layout, const void*, const void*, void*, void* d,
+                   const Descriptor* layout, const Suggestion* algorithm,
+                   void* workspace, size_t workspace_bytes, void*) {
+  MAY_FAIL();
+  if (ActiveDevice() != handle || workspace_bytes < algorithm->workspace ||
+      reinterpret_cast<uintptr_t>(workspace) % 256 != 0) {
+    return kInvalid;
+  }
+  std::fill_n(static_cast<char*>(workspace), algorithm->workspace, 0x7f);
+  uint64_t a_code = operation->attributes.at(3), b_code = operation->attributes.at(4);
+  int64_t terms = a_code ? a_layout->rows : a_layout->columns;
+  for (int64_t index = 0; index < layout->rows * layout->columns; ++index) {
+    int64_t i = index % layout->rows, j = index / layout->rows;
+    Value sum = 0;
+    for (int64_t k = 0; k < terms; ++k) {
+      sum += Entry(a, *a_layout, a_code, i, k) * Entry(b, *b_layout, b_code, k, j);
+    }
+    Store(layout->type, d, i + j * layout->stride,
+          Load(operation->type, alpha, 0) * sum);
+  }
+  clock_ms += emulation_ms;
+  return contractions_run.Add(1), kOk;
+}
+
+}  // extern "C"
+}  // namespace stand_in

@@ -1,0 +1,156 @@
+"""The choices that are made for each kind of GPU. None of this needs one."""
+
+import dataclasses
+import functools
+
+import pytest
+
+from jax_cutensor import _hardware, _shim, contract, explain, options
+from jax_cutensor._algorithms import DENSE, emulation
+from jax_cutensor._algorithms.target import Target
+from jax_cutensor._algorithms.tiled import algorithm as tiled
+from jax_cutensor._options import Options
+from jax_cutensor._tuning.chooser import Contest
+from tests.helpers import (
+    CARDS,
+    abstract,
+    assert_close,
+    best_plan,
+    canonical_pair,
+    operands,
+    reference,
+)
+
+FAST_FLOAT64 = {"A100", "H100", "B200"}
+each_card = pytest.mark.parametrize("card", CARDS)
+
+
+@pytest.fixture
+def step(monkeypatch, card):
+    """What `explain` says that the rules would do on the card."""
+    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+    monkeypatch.setattr(_hardware, "NOMINAL", CARDS[card])
+
+    def explained(subscripts, shapes, dtype):
+        types = (abstract(shape, dtype) for shape in shapes)
+        return explain(subscripts, *types, precision="default").steps[0]
+
+    return explained
+
+
+@pytest.mark.parametrize(
+    ("card", "float64", "float32"),
+    [
+        ("A100", 19.5, 19.5),
+        ("RTX 3090", 0.56, 35.6),
+        ("RTX 4090", 1.29, 82.6),
+        ("H100", 67, 67),
+        ("B200", 37, 75),
+        ("RTX 5090", 1.64, 105),
+    ],
+)
+def test_the_rates_are_the_data_sheets(card, float64, float32):
+    for dtype, teraflops in ("float64", float64), ("float32", float32):
+        pair = canonical_pair("ij,jk->ik", [(8192, 8192)] * 2, [dtype] * 2, "highest")
+        reached = pair.flops / CARDS[card].floor_ms(pair) / 1e9
+        assert reached == pytest.approx(0.92 * teraflops, rel=0.02)
+
+
+def test_an_unknown_capability_has_the_rates_of_the_one_before_it():
+    rtx = CARDS["RTX 5090"]
+    assert dataclasses.replace(rtx, capability=121).rates == rtx.rates
+
+
+@each_card
+def test_a_gate_goes_to_a_kernel_that_fits_and_a_real_matrix_product_to_xla(card, step):
+    gate = "asb,ts->atb", [(4096, 4, 4096), (4, 4)]
+    assert "say kernel" in step(*gate, "complex64").reason
+    assert "say xla" in step("ij,jk->ik", [(4096, 4096)] * 2, "float32").reason
+    pair = canonical_pair(*gate, ["complex64"] * 2)
+    for plan, ms in tiled.candidates(pair, CARDS[card], None):
+        shared = plan.tiling.blocks_per_processor * plan.launch(pair).grid.shared_bytes
+        assert shared <= CARDS[card].shared_bytes
+        assert plan.architecture == f"sm_{CARDS[card].capability}"
+        assert ms > 0.9 * CARDS[card].floor_ms(pair)
+
+
+@each_card
+def test_a_large_complex64_product_becomes_a_real_one(step):
+    reason = step("ij,jk->ik", [(3888, 3888)] * 2, "complex64").reason
+    assert "say cutensor: it can run as one real product" in reason
+
+
+@each_card
+def test_what_is_small_depends_on_the_bandwidth(card, step):
+    reason = step("asb,ts->atb", [(1024, 4, 1536), (4, 4)], "float32").reason
+    assert ("it is small" in reason) == (card in ("H100", "B200"))
+
+
+@each_card
+def test_slow_float64_pads_no_arithmetic_and_its_estimate_knows_the_rate(card):
+    pair = canonical_pair("aib,ajb->ij", [(2048, 5, 2048)] * 2, ["complex128"] * 2)
+    found = tiled.candidates(pair, CARDS[card], None)
+    if card not in FAST_FLOAT64:
+        assert not any(plan.tiling.on_tensor_cores for plan, _ in found)
+    assert 0.9 < found[0].ms / CARDS[card].floor_ms(pair) < 3
+
+
+@each_card
+def test_an_absorption_uses_float64_tensor_cores_or_leaves_the_kernels_out(card):
+    shapes = [(160, 8, 8, 8, 8, 160), (2, 8, 8, 8, 8)]
+    pair = canonical_pair("auUlLb,puldr->aULbpdr", shapes, ["float64"] * 2)
+    target = Target(Options(), CARDS[card], knows_hardware=True)
+    names = {each.name for each in Contest(pair, DENSE, target).tiers[0]}
+    assert ("the kernels" in names) == (card in ("A100", "H100"))
+    if card in FAST_FLOAT64:
+        assert best_plan(pair, CARDS[card]).tiling.on_tensor_cores
+
+
+def test_an_a100_multiplies_float64_eight_rows_at_a_time():
+    pair = canonical_pair("ab,bc->ac", [(99_999, 64), (64, 64)], ["float64"] * 2)
+    plan = dataclasses.replace(
+        best_plan(pair, CARDS["A100"]), architecture="compute_80"
+    )
+    assert b"mma.sync.aligned.m8n8k4" in plan.image(pair)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+def test_the_a100_s_instruction_gives_the_right_product(dtype):
+    shapes = [(9_999, 61), (61, 64)]
+    pair, arrays = (
+        canonical_pair("ab,bc->ac", shapes, [dtype] * 2),
+        operands(shapes, dtype),
+    )
+    plan = dataclasses.replace(
+        best_plan(pair, CARDS["A100"]), architecture="compute_80"
+    )
+    assert plan.tiling.on_tensor_cores
+    assert_close(plan.emit(pair, *arrays, "A100"), reference("ab,bc", *arrays))
+
+
+@each_card
+@pytest.mark.parametrize(
+    ("side", "version"), [(3600, 131000), (3600, 130100), (384, 131000)]
+)
+def test_where_emulation_is_measured(monkeypatch, card, side, version):
+    monkeypatch.setattr(emulation, "_load", lambda: version)
+    pair = canonical_pair("ij,jk->ik", [(side, side)] * 2, ["complex128"] * 2)
+    target = Target(Options(), CARDS[card], object(), knows_hardware=True)
+    names = {each.name for each in Contest(pair, DENSE, target).tiers[0]}
+    # Where float64 is fast, it takes large matrices, and on Hopper a recent cuBLAS too.
+    is_outrun = card in FAST_FLOAT64 and side == 384
+    is_outrun |= card in ("A100", "H100") and version < 130700
+    assert ("emulation" in names) != is_outrun
+
+
+def test_nvidia_s_override_keeps_tf32_out_of_the_kernels(kernels, monkeypatch):
+    shapes = [(2048, 48), (48, 48)]
+    arrays = operands(shapes, "float32")
+    with options(autotune=False):
+        say = functools.partial(explain, "ab,bc", precision="default")
+        assert say(*(abstract((2**20, 48)), arrays[1])).steps[0].arithmetic == "tf32"
+        monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+        assert say(*(abstract((2**20, 48)), arrays[1])).steps[0].arithmetic == "float32"
+        result = contract("ab,bc", *arrays, precision="default")
+    assert_close(result, reference("ab,bc", *arrays))
