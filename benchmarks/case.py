@@ -109,12 +109,12 @@ class Case:
             return 3e-3  # TF32 keeps ten bits.
         return float(real.eps) * (10 + math.sqrt(self._size(self._summed)))
 
-    def error(self, result: jax.Array, peer: jax.Array) -> float:
-        """The worst relative error: from `peer` in full, or from NumPy on a sample."""
+    def errors(self, result: jax.Array, peer: jax.Array) -> tuple[float, float]:
+        """The relative error on NumPy's sample, and the worst of that and `peer`'s."""
         at, expected = self._sample
         sampled, overall = jax.device_get(_inspect(result, peer, at))
         from_numpy = np.linalg.norm(sampled - expected) / np.linalg.norm(expected)
-        return float(np.max([*overall, from_numpy]))
+        return float(from_numpy), float(np.max([*overall, from_numpy]))
 
     @property
     def _summed(self) -> str:
@@ -125,7 +125,7 @@ class Case:
 
     @functools.cached_property
     def _sample(self) -> tuple[Any, Any]:
-        """Some flat positions in the result, and their values worked in 64 bits."""
+        """Some flat positions in the result, and their values in extended precision."""
         out, extents = self.terms[2], self.extents
         count = np.clip(
             _MOST_SAMPLED_TERMS // self._size(self._summed), 2, _MOST_SAMPLES
@@ -144,7 +144,7 @@ class Case:
                 offsets = np.add.outer(steps, offsets)
             values = _pool(self.dtypes[side], side)[offsets % _PERIOD]
             products = products * values.astype(
-                complex if values.dtype.kind == "c" else float
+                np.clongdouble if values.dtype.kind == "c" else np.longdouble
             )
         return at, products.reshape(-1, count).sum(axis=0)
 

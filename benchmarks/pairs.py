@@ -57,7 +57,7 @@ def _measure(
     times = timing.milliseconds({name: entry.batch for name, entry in ready.items()})
     results: report.Row = {name: {"failure": failures.get(name)} for name in names}
     for name, entry in ready.items():
-        error_size = case.error(
+        sampled_error, error_size = case.errors(
             entry.result, ready.get(contenders.BASELINE, entry).result
         )
         results[name] = {
@@ -66,6 +66,7 @@ def _measure(
             "compile_seconds": entry.compile_seconds,
             "route": entry.route,
             "error": error_size,
+            "sampled_error": sampled_error,
             "correct": error_size < case.tolerance(precision),
         }
     return {

@@ -20,7 +20,7 @@ def load(path: Path) -> list[Row]:
 
 
 def heading(names: Sequence[str]) -> str:
-    cells = "".join(f" | {name[-8:]:>8} ms speed   MiB floor" for name in names)
+    cells = "".join(f" | {name[-8:]:>8} ms speed   MiB floor   error" for name in names)
     return f"{'case':38}{cells} | route"
 
 
@@ -29,14 +29,17 @@ def line(row: Row) -> str:
     baseline = row["results"][BASELINE].get("ms")
     for name, result in row["results"].items():
         if "failure" in result:
-            cells.append(f"{'-':>29}")
+            cells.append(f"{'-':>37}")
             notes.append(f"{name}: {result['failure']}")
             continue
         speed = f"{baseline / result['ms']:.2f}" if baseline else "-"
         memory = result["temporary_bytes"]
         mebibytes = "-" if memory is None else f"{memory / 2**20:.0f}"
         share = row["floor_ms"] / result["ms"]
-        cells.append(f"{result['ms']:11.3f} {speed:>5} {mebibytes:>5} {share:5.0%}")
+        cells.append(
+            f"{result['ms']:11.3f} {speed:>5} {mebibytes:>5} {share:5.0%} "
+            f"{result['sampled_error']:7.1e}"
+        )
         if not result["correct"]:
             notes.append(f"{name}: WRONG by {result['error']:.1e}")
     routes = [r.get("route", "-") for name, r in row["results"].items() if name in OURS]

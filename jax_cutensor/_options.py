@@ -32,6 +32,14 @@ class Options:
             object.__setattr__(self, "workspace_limit", limit)
 
     @property
+    def workspace_price(self) -> float:
+        """The gain in speed that a larger workspace must bring.
+
+        It mostly replaces XLA's copies, but whoever names cuTENSOR expects none.
+        """
+        return 1.25 if self.route == "cutensor" else 1.05
+
+    @property
     def is_repeatable(self) -> bool:
         """Whether these, or XLA's flags, ask for the same bits in every run."""
         text = os.environ.get("XLA_FLAGS", "")

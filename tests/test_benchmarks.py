@@ -68,15 +68,15 @@ def test_jnp_einsum_can_be_spared_high_ranks(tmp_path, monkeypatch):
 def test_the_check_notices_a_wrong_result():
     toy = case.Case("", "", TOY["subscripts"], ((5, 2, 7, 3), (4, 2, 3)), TOY["dtypes"])
     right = jnp.einsum(toy.subscripts, *toy.operands())
-    assert toy.error(right, right) < toy.tolerance("highest")
-    assert toy.error(right.conj(), right.conj()) > 0.1
-    assert toy.error(right.at[2, 1, 3].set(99), right) > 0.1
+    assert toy.errors(right, right)[1] < toy.tolerance("highest")
+    assert toy.errors(right.conj(), right.conj())[1] > 0.1
+    assert toy.errors(right.at[2, 1, 3].set(99), right)[1] > 0.1
 
 
 def test_the_check_notices_a_few_wrong_entries_among_many():
     outer = case.Case("", "", "i,j->ij", ((2048,), (2048,)), ("float32", "float32"))
     right = jnp.einsum(outer.subscripts, *outer.operands())
-    assert outer.error(right.at[0, :4].add(1), right) > outer.tolerance("default")
+    assert outer.errors(right.at[0, :4].add(1), right)[1] > outer.tolerance("default")
 
 
 def test_a_case_with_no_output_is_refused():

@@ -138,6 +138,14 @@ def test_its_workspace_is_xla_s_and_obeys_the_limit(competing, limit, size):
     assert ("tensor<2256xui8>" in program.as_text()) == bool(size)
 
 
+def test_a_small_pool_decides_nothing_for_a_large_one(competing, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(emulation, "_most_workspace", lambda _: 1000)
+        assert explain("ij,jk", *competing).steps[0].route == "xla"
+    forget()
+    assert explain("ij,jk", *competing).steps[0].route == "cutensor"
+
+
 def test_it_needs_a_measurement_and_a_library_that_offers_it(competing, monkeypatch):
     with options(autotune=False):
         assert explain("ij,jk", *competing).steps[0].route == "xla"

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import numpy as np
 import pytest
 
 from jax_cutensor import _hardware, _shim, contract, explain, options
@@ -10,7 +11,11 @@ from jax_cutensor._algorithms import DENSE, emulation
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._algorithms.tiled import algorithm as tiled
 from jax_cutensor._options import Options
-from jax_cutensor._tuning.chooser import Contest
+from jax_cutensor._tuning.chooser import Contest, choose
+from jax_cutensor.sparse._lowering import BLOCK_SPARSE
+from jax_cutensor.sparse._matching import Term
+from jax_cutensor.sparse._problem import SparsePair
+from jax_cutensor.sparse._structure import Structure
 from tests.helpers import (
     CARDS,
     abstract,
@@ -104,6 +109,16 @@ def test_an_absorption_uses_float64_tensor_cores_or_leaves_the_kernels_out(card)
     assert ("the kernels" in names) == (card in ("A100", "H100"))
     if card in FAST_FLOAT64:
         assert best_plan(pair, CARDS[card]).tiling.on_tensor_cores
+
+
+@each_card
+def test_large_blocks_become_matrix_products_on_xla_s_route(card):
+    blocks = Structure(((2000,) * 3,) * 2, np.array([[0, 0], [1, 1], [2, 2]]))
+    terms = tuple(Term(modes, blocks) for modes in ("ab", "bc", "ac"))
+    dense = canonical_pair("ab,bc->ac", [(6000, 6000)] * 2, ["float64"] * 2)
+    target = Target(Options("xla"), CARDS[card], knows_hardware=True)
+    decision = choose(SparsePair(dense, terms), BLOCK_SPARSE, target)
+    assert str(decision.plan) == "matrix products"
 
 
 def test_an_a100_multiplies_float64_eight_rows_at_a_time():

@@ -70,7 +70,7 @@ def test_a_kernel_must_beat_xla_too(tuning, monkeypatch):
 
 
 def test_cutensor_is_not_timed_against_a_kernel_at_the_floor(tuning, monkeypatch):
-    monkeypatch.setattr(Hardware, "floor_ms", lambda *_: 0.45)
+    monkeypatch.setattr(Hardware, "memory_ms", lambda *_: 0.45)
     plans = tuning.PlansMade()
     assert step().route == "kernel"
     assert tuning.PlansMade() == plans
@@ -275,3 +275,10 @@ def test_the_rules(imitation, monkeypatch, subscripts, shapes, dtype, route, rea
     monkeypatch.setattr(_shim, "local_gpu", lambda: None)
     (imagined,) = explain(subscripts, *(abstract(s, dtype) for s in shapes)).steps
     assert imagined.reason.endswith(f"the rules say {route}: {step.reason}")
+
+
+def test_without_xla_cutensor_competes_even_where_it_fits_poorly(tuning):
+    tuning.SetLaunchMilliseconds(1.5)
+    with options(workspace_limit=0):
+        (step,) = explain("kilb,ljkb->ijb", *[abstract((2, 3, 2, 16))] * 2).steps
+    assert (step.route, "workspace_limit" in step.reason) == ("cutensor", True)

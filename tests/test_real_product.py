@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_cutensor import _shim, contract, explain, options
-from jax_cutensor._algorithms import real_product
+from jax_cutensor._algorithms import bench, real_product
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._options import current_options
 from jax_cutensor._pair import Subscripts
@@ -113,10 +113,21 @@ def test_where_it_is_not_taken(imitation, settings, precision):
     assert (step.route, "real" in step.arithmetic) == ("xla", False)
 
 
-def test_an_export_gains_no_custom_call(imitation):
-    product = jax.jit(functools.partial(contract, "ij,jk", precision="default"))
-    exported = jax.export.export(product, platforms=["cuda"])(*LARGE)
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [("ij,jk", [(3888, 3888)] * 2), ("ba,cad->cbd", [(512, 512), (4096, 512, 8)])],
+)
+def test_an_export_gains_no_custom_call(imitation, subscripts, shapes):
+    product = jax.jit(functools.partial(contract, subscripts, precision="default"))
+    types = (abstract(shape, "complex64") for shape in shapes)
+    exported = jax.export.export(product, platforms=["cuda"])(*types)
     assert not custom_calls(exported.mlir_module())
+
+
+def test_with_no_memory_to_measure_in_it_makes_no_copies(imitation, monkeypatch):
+    monkeypatch.setattr(bench.Bench, "free_bytes", 0)
+    (step,) = explain("ij,jk", *LARGE, precision="TF32_TF32_F32_X3").steps
+    assert (step.workspace_bytes, "not measured" in step.reason) == (0, True)
 
 
 @pytest.mark.parametrize("route", ["auto", "xla"])
@@ -130,8 +141,8 @@ def test_a_preset_serves_complex_operands(imitation, route, preset):
     assert step.arithmetic == f"{preset}, as a real product"
 
 
-@pytest.mark.parametrize("route", ["cutensor", "kernel"])
-def test_other_routes_take_a_preset_for_full_precision(monkeypatch, route):
+@pytest.mark.parametrize("route", ["cutensor", "kernel", "xla"])
+def test_other_routes_and_a_cpu_take_a_preset_for_full_precision(monkeypatch, route):
     monkeypatch.setattr(_shim, "local_gpu", lambda: None)
     with options(route=route):
         (step,) = explain("ij,jk", *LARGE, precision="BF16_BF16_F32").steps

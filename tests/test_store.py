@@ -1,5 +1,6 @@
 """The tuning cache's files."""
 
+import json
 import shutil
 import types
 from pathlib import Path
@@ -10,8 +11,12 @@ import pytest
 
 from jax_cutensor import _disk, _shim, explain
 from jax_cutensor._algorithms import DENSE, emulation, xla
+from jax_cutensor._algorithms.cutensor.algorithm import Cutensor
+from jax_cutensor._algorithms.cutensor.plan import Plan as CutensorPlan
+from jax_cutensor._algorithms.plans import UnavailableError
 from jax_cutensor._algorithms.tiled.plan import Plan
-from tests.helpers import H200, abstract, forget
+from jax_cutensor._tuning import entries
+from tests.helpers import H200, abstract, forget, raising
 
 
 def test_the_default_folder(monkeypatch, tmp_path):
@@ -31,7 +36,7 @@ def stored(tuning_cache, monkeypatch):
     shutil.copytree(Path(__file__).parent / "stored" / "tuning", tuning_cache)
     client = types.SimpleNamespace(platform_version="cuda 13000")
     gpu = types.SimpleNamespace(
-        device_kind="NVIDIA H200", platform="gpu", client=client
+        device_kind="NVIDIA H200", platform="gpu", client=client, memory_stats=dict
     )
     monkeypatch.setattr(_shim, "local_gpu", lambda: gpu)
     monkeypatch.setattr(_shim, "properties", lambda gpu: H200)
@@ -85,3 +90,27 @@ def test_a_pair_in_format_1_costs_only_the_measurement_of_what_is_new(
         (step,) = explain("ijcd,acbd->ijab", *operands, precision="default").steps
         assert (step.route, measured) == (route, ["emulation"])
         forget()
+
+
+def test_a_loser_of_format_1_is_measured_once_the_winner_cannot_run(
+    stored, monkeypatch
+):
+    (path,) = (_disk.folder() / "v1").glob("83a8*")
+    key = json.loads(path.read_bytes())["key"]
+    fields = entries.opened(1, key, path.read_bytes())
+    fields["timings_ms"]["cutensor(TF32, default #0, 0 MiB)"] = 0.3
+    path.write_bytes(entries.sealed(1, key, fields))
+
+    def measure(algorithm, pair, target, bench):
+        bench.times[CutensorPlan("TF32", kernel_rank=1)] = 0.3
+
+    monkeypatch.setattr(jax, "default_device", mock.MagicMock(value=None))
+    monkeypatch.setattr(Cutensor, "measure", measure)
+    monkeypatch.setattr(Plan, "image", raising(UnavailableError("NVRTC is gone")))
+    operands = abstract((4, 2, 2**20, 2, 8)), abstract((2,) * 4)
+    (step,) = explain("abcde,fgbd->afcge", *operands, precision="default").steps
+    assert (step.route, step.reason) == (
+        "cutensor",
+        "it measured faster than XLA can be",
+    )
+    assert list(step.timings_ms) == ["cutensor(TF32, default #1, 0 MiB)"]

@@ -162,18 +162,16 @@ class Emulation(Algorithm[Pair]):
         return Estimate(math.inf, "emulation was not measured")
 
     def default_plan(self, pair: Pair, target: Target) -> Plan:
-        gpu = target.gpu
-        assert gpu is not None
-        pool = (gpu.memory_stats() or {}).get("bytes_limit") or np.iinfo(np.int64).max
-        room = int(_SHARE_OF_MEMORY * pool)
+        assert target.gpu is not None
+        room = _most_workspace(target.gpu)
         if (limit := target.options.workspace_limit) is not None:
             room = min(room, max(0, limit - _copied_bytes(pair)))
         with refusals():
-            ordinal = gpu.local_hardware_id
+            ordinal = target.gpu.local_hardware_id
             return Plan(_shim.native.emulated_workspace(ordinal, _product(pair), room))
 
     def bound_ms(self, pair: Pair, target: Target) -> float:
-        is_fast = int(self.library_version(target)) >= _FIRST_FAST_VERSION
+        is_fast = _version() >= _FIRST_FAST_VERSION
         return _least_ms(pair, target, _FAST_SCHEME if is_fast else _SLOW_SCHEME)
 
     def measure(self, pair: Pair, target: Target, bench: Bench) -> None:
@@ -182,10 +180,21 @@ class Emulation(Algorithm[Pair]):
         bench.allocate(buffers, plan.workspace_bytes)
         bench.time(plan, target.hardware.memory_ms(2 * _copied_bytes(pair)))
 
-    def library_version(self, target: Target) -> str:
-        if isinstance(version := _load(), str):
-            raise UnavailableError(version)
-        return str(version)
+    def environment(self, target: Target) -> str:
+        assert target.gpu is not None
+        return f"{_version()}, with room for {_most_workspace(target.gpu)} bytes"
+
+
+def _most_workspace(gpu: jax.Device) -> int:
+    pool = (gpu.memory_stats() or {}).get("bytes_limit") or np.iinfo(np.int64).max
+    # The pool varies a little between runs, and this is part of the cache's key.
+    return int(_SHARE_OF_MEMORY * pool) >> 28 << 28
+
+
+def _version() -> int:
+    if isinstance(version := _load(), str):
+        raise UnavailableError(version)
+    return version
 
 
 def _least_ms(pair: Pair, target: Target, products: int) -> float:

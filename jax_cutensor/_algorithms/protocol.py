@@ -37,7 +37,7 @@ class Algorithm(abc.ABC, Generic[P]):
     """A way to contract. Any method that takes a target may raise `RefusedError`.
 
     Attributes:
-      name: how messages and the tuning cache call it.
+      name: how messages call it. It keys the tuning cache, so it must not change.
       route: the value of `options(route=)` that it belongs to.
       plan_type: the class of its plans.
       is_baseline: whether it is what JAX would do without us. That serves every
@@ -86,8 +86,8 @@ class Algorithm(abc.ABC, Generic[P]):
         """Raise it when the candidates change, so that they are measured again."""
         return 1
 
-    def library_version(self, target: Target) -> str:
-        """That of the library which does its work, on which timings also depend."""
+    def environment(self, target: Target) -> str:
+        """What else its timings depend on, such as its library's version."""
         return ""
 
 

@@ -121,8 +121,8 @@ class RealProduct(cutensor.Cutensor):
             return None
         if pair.is_mixed or not hardware.uses_tf32(pair):
             return None  # These are no faster as real products.
-        complex_ms = xla.COMPLEX_TF32_SLOWDOWN * hardware.arithmetic_ms(pair)
-        if self.bound_ms(pair, target) > complex_ms:
+        doubling_ms = hardware.memory_ms(_Doubling(pair).moved_bytes)
+        if doubling_ms > traits.complex_penalty_ms(pair, hardware):
             return None  # Memory is its limit.
         require_custom_calls(target)
         if (self.workspace_limit(pair, target) or 0) < 0:
@@ -196,7 +196,7 @@ class CopiesPlan:
 
 
 class RealProductWithPreset(Algorithm[Pair]):
-    """Elsewhere a preset on complex operands means full float32, which is slower."""
+    """Runs a precision preset on XLA's real dot, since its complex dot has none."""
 
     name = "the real product with a preset"
     route = "xla"
@@ -235,7 +235,7 @@ class RealProductWithPreset(Algorithm[Pair]):
         copying_ms = hardware.memory_ms(2 * CopiesPlan().workspace(pair))
         return copying_ms + hardware.operations_ms(products * pair.flops, rate)
 
-    def library_version(self, target: Target) -> str:
+    def environment(self, target: Target) -> str:
         return xla.jaxlib_version()
 
 

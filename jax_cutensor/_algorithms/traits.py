@@ -2,11 +2,14 @@
 
 from jax_cutensor import _dtypes
 from jax_cutensor._algorithms.target import Target
+from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Tensor
 
 # A tensor whose share of the pair's bytes is below this stays in the GPU's caches.
 _MINOR_SHARE = 1 / 16
 _SHORTEST_TILE = 16  # The side of cuBLAS's smallest tiles.
+# NVIDIA's libraries multiply complex64 in TF32 this many times slower than the peak.
+_COMPLEX_TF32_SLOWDOWN = 2.2
 
 PLAIN = "it is a plain matrix product"
 
@@ -45,6 +48,14 @@ def starves_cublas(pair: Pair) -> bool:
     """
     is_complex = _dtypes.is_complex(pair.product_dtype)
     return is_complex and sorted(sides(pair))[1] < _SHORTEST_TILE
+
+
+def complex_penalty_ms(pair: Pair, hardware: Hardware) -> float:
+    """What a library's complex product takes beyond the floor, for being complex."""
+    if not (pair.lhs.is_complex and pair.rhs.is_complex and hardware.uses_tf32(pair)):
+        return 0.0
+    slow_ms = _COMPLEX_TF32_SLOWDOWN * hardware.arithmetic_ms(pair)
+    return max(0.0, slow_ms - hardware.floor_ms(pair))
 
 
 def is_plain(pair: Pair) -> bool:

@@ -22,8 +22,6 @@ from jax_cutensor._pair import LONGEST_MODE, Pair, Tensor
 
 _HIGHEST_WRITTEN_RANK = 8
 _MOST_TILINGS = 200_000  # About ten seconds of compilation.
-# cuBLAS multiplies complex64 in TF32 this many times slower than the peak.
-COMPLEX_TF32_SLOWDOWN = 2.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,16 +85,16 @@ class Xla(Algorithm[Pair]):
     def estimate(self, pair: Pair, target: Target) -> Estimate:
         hardware, bound = target.hardware, self.bound_ms(pair, target)
         floor = hardware.floor_ms(pair)
-        estimates = [Estimate(bound, "XLA would spend its time on copies")]
+        reason = "XLA would spend time on copies" if bound > floor else "XLA cannot"
+        if penalty := traits.complex_penalty_ms(pair, hardware):
+            reason = "cuBLAS is slow at complex64"
+        estimates = [Estimate(bound + penalty, reason)]
         if traits.starves_cublas(pair):
             estimates.append(
                 Estimate(2 * floor, "the product is too narrow for cuBLAS")
             )
         if traits.has_batch_innermost(pair):
             estimates.append(Estimate(2 * floor, "XLA must move a batch mode outwards"))
-        if pair.lhs.is_complex and pair.rhs.is_complex and hardware.uses_tf32(pair):
-            ms = bound - floor + COMPLEX_TF32_SLOWDOWN * hardware.arithmetic_ms(pair)
-            estimates.append(Estimate(ms, "cuBLAS is slow at complex64"))
         return max(estimates, key=lambda estimate: estimate.ms)
 
     def default_plan(self, pair: Pair, target: Target) -> Plan:
@@ -116,7 +114,7 @@ class Xla(Algorithm[Pair]):
         is_settled = is_broad and pair.product_dtype == _dtypes.FLOAT64
         bench.race(Plan(), tune_xla=not is_settled)
 
-    def library_version(self, target: Target) -> str:
+    def environment(self, target: Target) -> str:
         return jaxlib_version()
 
 

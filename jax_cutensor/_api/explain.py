@@ -129,7 +129,7 @@ def _pair_step(pair: Pair, shard: foresight.Shard, upcoming: Iterable[Pair]) -> 
     arithmetic = pair.out.dtype.name
     if _dtypes.is_supported(pair.out.dtype):
         arithmetic = decision.plan.arithmetic(canonical)
-        is_on_cpu = decision.route == "xla" and shard.target.is_imagined
+        is_on_cpu = decision.route == "xla" and shard.target.gpu is None
         if arithmetic == "tf32" and is_on_cpu:
             arithmetic = "float32"
     return Step(

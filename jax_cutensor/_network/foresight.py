@@ -92,4 +92,6 @@ def _target(operands: Sequence[Any]) -> Target:
     place = devices[0] if devices else jax.default_device.value
     if gpu is not None and getattr(place, "platform", place) in (None, gpu.platform):
         return Target.on(devices, options)
+    if options.route == "xla":  # That route runs here too, so no GPU need be imagined.
+        return Target.unknown(options, "there is no GPU")
     return Target.imagined(options)

@@ -65,7 +65,7 @@ def _obstacle(pair: Pair, target: Target, sharded: Sharded) -> str | None:
     # Finding the shards costs the persistent cache, so it must promise some gain.
     contest = chooser.Contest(pair.canonical(), DENSE, target)
     if contest.is_uncontested:
-        return contest.objections()
+        return contest.objections() or "XLA has no rival"
     if sharded.is_in_shard_map:
         return "its shardings are left to XLA inside a shard_map"
     if not sharded.has_devices:

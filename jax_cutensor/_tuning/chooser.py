@@ -1,13 +1,12 @@
 """Chooses the plan for a problem: by the options, by estimates, or by measurement."""
 
-import collections
 import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Generic
 
-from jax_cutensor._algorithms.plans import RefusedError
+from jax_cutensor._algorithms.plans import Plan, RefusedError, is_lean
 from jax_cutensor._algorithms.protocol import Algorithm, Estimate, Fit, P
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._tuning import tuner
@@ -65,22 +64,26 @@ class Contest(Generic[P]):
         self._problem, self._target = problem, target
         self.baseline = next(each for each in algorithms if each.is_baseline)
         self._objections: dict[Algorithm[P], str] = {}
-        route, tiers = target.options.route, collections.defaultdict(list)
+        route, fits = target.options.route, {}
         for algorithm in algorithms:
             if problem.is_empty or route not in ("auto", algorithm.route):
                 continue
             try:
-                prospect = algorithm.prospect(problem, target)
+                if prospect := algorithm.prospect(problem, target):
+                    fits[algorithm] = prospect.fit
+                    if route == "auto":
+                        self._objections[algorithm] = prospect.objection
             except RefusedError as refusal:
                 self._objections[algorithm] = str(refusal)
-                continue
-            if prospect and route == "auto":
-                tiers[prospect.fit].append(algorithm)
-                self._objections[algorithm] = prospect.objection
-            elif prospect:  # With no other route to lose to, a poor fit competes too.
-                is_last = prospect.fit == Fit.LAST_RESORT
-                tiers[prospect.fit if is_last else Fit.GOOD].append(algorithm)
-        self.tiers: list[list[Algorithm[P]]] = [tiers[fit] for fit in sorted(tiers)]
+        # A poor fit is one that the baseline should beat, so without that it competes.
+        # On a route that was named, so does a bad one.
+        top = Fit.POOR if fits.get(self.baseline) == Fit.LAST_RESORT else Fit.GOOD
+        top = top if route == "auto" else Fit.BAD
+        ranks = {algorithm: max(fit, top) for algorithm, fit in fits.items()}
+        self.tiers: list[list[Algorithm[P]]] = [
+            [algorithm for algorithm in ranks if ranks[algorithm] == rank]
+            for rank in sorted(set(ranks.values()))
+        ]
 
     @property
     def is_uncontested(self) -> bool:
@@ -111,20 +114,22 @@ class Contest(Generic[P]):
             a: record.remark for a, record in records.items() if record.is_refusal
         }
         self._objections |= refusals
-        failures = [record.remark for a, record in records.items() if a not in refusals]
-        decision = tuner.verdict(self._problem, records, self._target)
+        decision, note = tuner.verdict(self._problem, records, self._target), ""
         if decision is None:
-            decision = self._by_estimate([a for a in rivals if a not in refusals])
-            note = "".join(f" (not measured: {cause})" for cause in failures[:1])
-        else:
-            note = ""
+            # A measurement that found nothing, and was no refusal, lacked memory.
+            shortages = [r.remark for a, r in records.items() if a not in refusals]
+            left = [algorithm for algorithm in rivals if algorithm not in refusals]
+            decision = self._by_estimate(left, is_memory_short=bool(shortages))
+            note = f" (not measured: {shortages[0]})" if shortages else ""
         if decision is None:
             return None
         return dataclasses.replace(
             decision, reason=self._reason(decision, rivals, records) + note
         )
 
-    def _by_estimate(self, rivals: Sequence[Algorithm[P]]) -> Decision | None:
+    def _by_estimate(
+        self, rivals: Sequence[Algorithm[P]], *, is_memory_short: bool
+    ) -> Decision | None:
         problem, target = self._problem, self._target
         estimates = dict.fromkeys(rivals, Estimate(0, ""))
         # An estimate can be slow, and symbolic extents have none.
@@ -137,6 +142,8 @@ class Contest(Generic[P]):
         for algorithm in sorted(estimates, key=lambda each: estimates[each].ms):
             try:
                 plan = algorithm.default_plan(problem, target)
+                if is_memory_short and self.baseline in rivals:
+                    self._require_lean(plan)
                 algorithm.make_ready(plan, problem, target)
             except RefusedError as refusal:
                 self._objections[algorithm] = str(refusal)
@@ -152,6 +159,12 @@ class Contest(Generic[P]):
                 reason = ""
             return Decision(algorithm.route, plan, reason)
         return None
+
+    def _require_lean(self, plan: Plan) -> None:
+        problem = self._problem
+        theirs = self.baseline.default_plan(problem, self._target).workspace(problem)
+        if not is_lean(plan.workspace(problem), theirs, problem):
+            raise RefusedError("a faster plan needs more memory")
 
     def _reason(
         self, decision: Decision, rivals: Sequence[Algorithm[P]], records: tuner.Records

@@ -1,7 +1,7 @@
 """Reads the tuning cache's first format, which kept one verdict for each dense pair.
 
 A file has the winner's plan, and the times of all that were tried. It gives each of the
-three algorithms of that release a record, in which only the winner has a plan.
+three algorithms of that release a record, which lacks a plan if it was a tuned loser.
 """
 
 import logging
@@ -23,7 +23,7 @@ _logger = logging.getLogger("jax_cutensor")
 
 
 def record(
-    algorithm: Algorithm[Any], problem: Problem, target: Target
+    algorithm: Algorithm[Any], problem: Problem, target: Target, *, with_plan: bool
 ) -> Record | None:
     is_known = algorithm.name in _NAMES and algorithm.revision(problem, target) == 1
     # The format did not say whether TF32 was forbidden, and the kernels ignored that.
@@ -33,11 +33,12 @@ def record(
         return None
     timings, route = entry["timings_ms"], algorithm.route
     own = _times_on(route, timings)
-    if not own:
+    # XLA had only one plan, so that is known even where it lost.
+    if not own or with_plan != (route in (entry["route"], "xla")):
         return None
-    if entry["route"] != route:
+    if not with_plan:
         return Record(None, min(own.values()), own)
-    plan = algorithm.restore(entry["plan"])
+    plan = algorithm.restore(entry["plan"] if entry["route"] == route else {})
     return Record(plan, own.get(str(plan), min(own.values())), own)
 
 

@@ -12,6 +12,7 @@ class Record:
 
     Attributes:
       plan, ms: its best plan and that plan's time, if any plan could be timed.
+        The cache's first format gives a loser a time, but no plan.
       timings_ms: each plan that was timed, by name.
       remark: why it refused the problem, or what failed.
       is_refusal: whether it should not be tried even without a measurement.

@@ -34,7 +34,7 @@ class Slot:
             "problem": problem.fingerprint,
             "algorithm": algorithm.name,
             "revision": algorithm.revision(problem, target),
-            "library": algorithm.library_version(target),
+            "library": algorithm.environment(target),
             "route": target.options.route,
             "workspace_limit": target.options.workspace_limit,
             "tf32": target.hardware.allows_tf32,
@@ -46,8 +46,12 @@ class Slot:
     def load(self) -> Record | None:
         if self._path in _remembered:
             return _remembered[self._path]
-        record = self._read() or format1.record(*self._subject)
+        record = self._read() or format1.record(*self._subject, with_plan=True)
         return record and _remembered.setdefault(self._path, record)
+
+    def load_loss(self) -> Record | None:
+        """A record with times but no plan, as the first format kept for a loser."""
+        return format1.record(*self._subject, with_plan=False)
 
     def save(self, record: Record, *, lasting: bool) -> Record:
         """Keeps `record`, or returns another process's if that was first.

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,10 +25,6 @@ from jax_cutensor._tuning.records import Decision, Record
 from jax_cutensor._tuning.store import Slot
 
 _NOISE = 1.015
-# The gain in speed that a larger workspace must bring. Under "auto" it mostly replaces
-# XLA's copies, but a user who names cuTENSOR expects to be rid of those.
-_WORKSPACE_PRICE = 1.05
-_WORKSPACE_PRICES = {"cutensor": 1.25}
 _QUIET_SECONDS = 5.0
 
 _logger = logging.getLogger("jax_cutensor")
@@ -48,16 +45,36 @@ def measure(
     Args:
       look_ahead: it is called before a measurement, to start work for later ones.
     """
+    records = _in_turn(problem, contenders, target, look_ahead, needs_plans=False)
+    # The first format kept no plan for a loser. It needs one if it would now win.
+    best_ms = min(_times(records.values()).values(), default=math.inf)
+    margin = _NOISE * target.options.workspace_price
+    if any(
+        margin * record.ms < best_ms for record in records.values() if not record.plan
+    ):
+        return _in_turn(problem, contenders, target, look_ahead, needs_plans=True)
+    return records
+
+
+def _in_turn(
+    problem: Problem,
+    contenders: Sequence[Algorithm[Any]],
+    target: Target,
+    look_ahead: Callable[[], None],
+    *,
+    needs_plans: bool,
+) -> Records:
     records: Records = {}
     for algorithm in contenders:
         times = _times(records.values())
         leader = min(times.items(), key=lambda item: item[1], default=None)
         try:
-            fastest = min((record.ms for record in records.values()), default=None)
-            if fastest is not None and fastest < algorithm.bound_ms(problem, target):
+            if leader and _ms_to_beat(*leader, problem, target) < algorithm.bound_ms(
+                problem, target
+            ):
                 continue
             slot = Slot(algorithm, problem, target)
-            record = slot.load()
+            record = slot.load() or (None if needs_plans else slot.load_loss())
             if record is None:
                 if not (leader or algorithm.is_tunable) and algorithm is contenders[-1]:
                     continue  # There is nothing to compare it with.
@@ -73,10 +90,17 @@ def measure(
     return records
 
 
+def _ms_to_beat(plan: Plan, ms: float, problem: Problem, target: Target) -> float:
+    """The time at which a plan with no workspace would be preferred to this one."""
+    needs_little = is_lean(plan.workspace(problem), 0, problem)
+    return ms if needs_little else ms * target.options.workspace_price
+
+
 def prepare(problem: Problem, algorithm: Algorithm[Any], target: Target) -> bool:
     """Starts what measuring would wait for, and says whether that is still due."""
     with contextlib.suppress(RefusedError):
-        if Slot(algorithm, problem, target).load() is None:
+        slot = Slot(algorithm, problem, target)
+        if not (slot.load() or slot.load_loss()):
             algorithm.prepare(problem, target)
             return True
     return False
@@ -88,11 +112,9 @@ def verdict(problem: Problem, records: Records, target: Target) -> Decision | No
     others = _times(r for algorithm, r in records.items() if not algorithm.is_baseline)
     plan, reason = (_best(others, problem, target) if others else None), ""
     for algorithm, baseline in records.items():
-        if not (algorithm.is_baseline and baseline.timings_ms):
+        if not (algorithm.is_baseline and baseline.plan):
             continue
-        if baseline.plan and not (
-            plan and _beats(plan, others[plan], baseline, problem)
-        ):
+        if not (plan and _beats(plan, others[plan], baseline, problem, target)):
             plan, reason = baseline.plan, "its rivals measured little faster, if at all"
         elif plan and others[plan] < baseline.ms:
             reason = f"it measured faster than {algorithm.name}"
@@ -110,18 +132,20 @@ def _times(records: Iterable[Record]) -> dict[Plan, float]:
 
 def _best(times: Mapping[Plan, float], problem: Problem, target: Target) -> Plan:
     """The fastest plan, unless one with less workspace is nearly as fast."""
-    price = _WORKSPACE_PRICES.get(target.options.route, _WORKSPACE_PRICE)
+    price = target.options.workspace_price
     close = [plan for plan, ms in times.items() if ms <= price * min(times.values())]
     least = min(plan.workspace(problem) for plan in close)
     lean = [plan for plan in close if is_lean(plan.workspace(problem), least, problem)]
     return min(lean, key=times.__getitem__)
 
 
-def _beats(plan: Plan, ms: float, baseline: Record, problem: Problem) -> bool:
+def _beats(
+    plan: Plan, ms: float, baseline: Record, problem: Problem, target: Target
+) -> bool:
     assert baseline.plan is not None
     ours, theirs = plan.workspace(problem), baseline.plan.workspace(problem)
     if not is_lean(ours, theirs, problem):
-        return ms * _WORKSPACE_PRICE < baseline.ms
+        return ms * target.options.workspace_price < baseline.ms
     if not is_lean(theirs, ours, problem):
         return ms < baseline.ms * _NOISE  # Memory is never bought with real slowness.
     return ms * _NOISE < baseline.ms
@@ -151,10 +175,14 @@ def _measure(
 
     with bench.skipping(algorithm.name):
         algorithm.prepare(problem, target)
+    if not (bench.failure or bench.refusal):
         look_ahead()
         _logger.info("Tuning %s on %s", problem, algorithm.name)
         # We are in the middle of a lowering. A new thread has none of its state.
-        with concurrent.futures.ThreadPoolExecutor(1, "jax_cutensor") as thread:
+        with (
+            bench.skipping(algorithm.name),
+            concurrent.futures.ThreadPoolExecutor(1, "jax_cutensor") as thread,
+        ):
             thread.submit(run).result()
     bench.release()
 

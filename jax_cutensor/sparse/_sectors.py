@@ -16,8 +16,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_cutensor._algorithms import xla
-from jax_cutensor._algorithms.protocol import Algorithm, Estimate, Prospect
+from jax_cutensor._algorithms.protocol import Algorithm, Estimate, Fit, Prospect
 from jax_cutensor._algorithms.target import Target
+from jax_cutensor._hardware import NOMINAL, Hardware
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor.sparse import _cutensor
 from jax_cutensor.sparse._matching import Term
@@ -104,21 +105,32 @@ class Sectors(Algorithm[SparsePair]):
         limit = target.options.workspace_limit
         if limit is not None and Plan().workspace(problem) > limit:
             return None
-        rival_ms = _cutensor.expected_ms(problem, target.hardware)
-        return Prospect() if self.estimate(problem, target).ms < rival_ms else None
+        if _beats_cutensor(problem, target.hardware):
+            return Prospect()
+        # Blocks that are large for one GPU still beat plain JAX on any other.
+        is_large = _beats_cutensor(problem, NOMINAL)
+        return Prospect(Fit.BAD, "cuTENSOR is as fast here") if is_large else None
 
     def estimate(self, problem: SparsePair, target: Target) -> Estimate:
-        hardware = target.hardware
-        ms = hardware.memory_ms(2 * Plan().workspace(problem))
-        for product in _products(problem):
-            ms += hardware.floor_ms(product) / _CUBLAS_SHARE + _SECTOR_MS
+        ms = _expected_ms(problem, target.hardware)
         return Estimate(ms, "its blocks are large enough to repay joining them")
 
     def default_plan(self, problem: SparsePair, target: Target) -> Plan:
         return Plan()
 
-    def library_version(self, target: Target) -> str:
+    def environment(self, target: Target) -> str:
         return xla.jaxlib_version()
+
+
+def _expected_ms(problem: SparsePair, hardware: Hardware) -> float:
+    ms = hardware.memory_ms(2 * Plan().workspace(problem))
+    for product in _products(problem):
+        ms += hardware.floor_ms(product) / _CUBLAS_SHARE + _SECTOR_MS
+    return ms
+
+
+def _beats_cutensor(problem: SparsePair, hardware: Hardware) -> bool:
+    return _expected_ms(problem, hardware) < _cutensor.expected_ms(problem, hardware)
 
 
 def _products(problem: SparsePair) -> list[Pair]:

@@ -27,8 +27,9 @@ from jax_cutensor._pair import LONGEST_MODE, Pair, Tensor
 
 # These are times over the floor.
 _AT_THE_FLOOR = 1.15
-_BEST_PLANS = 1.35  # They seldom come nearer.
-_ORDERLY = 2.0  # The default plan is this fast where it reads and writes long runs.
+_BEST_PLANS = 1.35  # They seldom come nearer where memory is the limit.
+_STREAMING = 2.0  # The default plan applies a small operand at least this fast.
+_IN_LONG_RUNS = 2.1  # In 64 bits, slower arithmetic leaves time for scattered access.
 UNTRUSTED = 5.0  # Elsewhere it can be twenty times slower than the best plan.
 
 # The shortest contiguous run that the GPU moves at full speed, if it is aligned.
@@ -58,18 +59,19 @@ class Cutensor(OnCutensor[Pair]):
         return Prospect()
 
     def estimate(self, pair: Pair, target: Target) -> Estimate:
-        floor = target.hardware.floor_ms(pair)
         if pair.width.name == "bfloat16" and self._may_widen(pair, target):
-            return Estimate(UNTRUSTED * floor, "cuTENSOR may lack this bfloat16 layout")
-        if _streams(pair):
-            return Estimate(_ORDERLY * floor, "cuTENSOR streams the large tensor")
-        # In 64 bits, cuTENSOR's slower arithmetic leaves time for scattered access.
-        if pair.width == _dtypes.FLOAT64 and all(
+            slowdown, reason = UNTRUSTED, "cuTENSOR may lack this layout in bfloat16"
+        elif _streams(pair):
+            slowdown, reason = _STREAMING, "cuTENSOR streams the large tensor"
+        elif pair.width == _dtypes.FLOAT64 and all(
             tensor.shape[-1] * tensor.dtype.itemsize >= 4 * _LONG_RUN_BYTES
             for tensor in traits.major_tensors(pair)
         ):
-            return Estimate(_ORDERLY * floor, "cuTENSOR reads long runs in place")
-        return Estimate(UNTRUSTED * floor, "cuTENSOR's default plan may be slow")
+            slowdown, reason = _IN_LONG_RUNS, "cuTENSOR reads long runs in place"
+        else:
+            slowdown, reason = UNTRUSTED, "cuTENSOR's default plan may be slow"
+        ms = slowdown * target.hardware.floor_ms(pair)
+        return Estimate(ms + traits.complex_penalty_ms(pair, target.hardware), reason)
 
     def _may_widen(self, pair: Pair, target: Target) -> bool:
         return not target.is_imagined and self.default_plan(pair, target).widen
@@ -105,7 +107,8 @@ class Cutensor(OnCutensor[Pair]):
         return target.options.workspace_limit
 
     def bound_ms(self, pair: Pair, target: Target) -> float:
-        return _BEST_PLANS * target.hardware.floor_ms(pair)
+        memory_ms = _BEST_PLANS * target.hardware.memory_ms(pair.bytes)
+        return max(memory_ms, target.hardware.arithmetic_ms(pair))
 
     def measure(self, pair: Pair, target: Target, bench: Bench) -> None:
         default, hardware = self.default_plan(pair, target), target.hardware

@@ -12,7 +12,7 @@ from jax_cutensor._errors import warn_once
 class OnCutensor(Algorithm[P]):
     route = "cutensor"
 
-    def library_version(self, target: Target) -> str:
+    def environment(self, target: Target) -> str:
         """Loads cuTENSOR. If it is missing, only `auto` in a lone process goes on."""
         try:
             return _shim.load_cutensor()
@@ -27,4 +27,4 @@ class OnCutensor(Algorithm[P]):
 
     def load(self, target: Target) -> None:
         if target.gpu is not None:
-            self.library_version(target)
+            self.environment(target)
