@@ -186,6 +186,15 @@ def spread(decades, shape):
     return 10.0 ** np.random.default_rng(0).uniform(-decades, decades, shape)
 
 
+def term_by_term(a, b):
+    """The matrix product, as running sums of real products in float64."""
+    total = 0
+    for column, row in zip(a.T, b, strict=True):
+        total = total + np.outer(column.real, row)
+        total = total + np.outer(1j * column.imag, row)
+    return total
+
+
 SIDE = 1024
 SCALINGS = {
     "none": lambda a, b: (a, b),
@@ -210,11 +219,12 @@ def test_it_is_as_accurate_as_native_arithmetic_however_scaled(cublas, scaling, 
 
     def error(product):
         """Each entry's, relative to the sum of its terms' sizes."""
-        deviation = abs(np.asarray(product)[::64, ::64] - rows @ columns)
-        return np.max(deviation / (abs(rows) @ abs(columns)))
+        return np.max(abs(product - rows @ columns) / (abs(rows) @ abs(columns)))
 
-    native = error(jnp.matmul(a, b))
-    assert error(emulated("ij,jk->ik", (a, b))(a, b)) <= max(1.5 * native, 2.3e-16)
+    # Native errors depend on the order of the sum. cuBLASLt falls back on the second.
+    natives = np.array(a @ jnp.array(b))[::64, ::64], term_by_term(a[::64], b[:, ::64])
+    ours = np.array(emulated("ij,jk->ik", (a, b))(a, b))[::64, ::64]
+    assert error(ours) <= max(1.5 * max(map(error, natives)), 2.3e-16)
 
 
 @pytest.mark.gpu

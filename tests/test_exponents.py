@@ -81,7 +81,9 @@ def test_derivatives(limit, route):
         return logarithm(stripped(TRIANGLE, *scaled, max_intermediate_bytes=limit))
 
     def plain(*arrays):
-        return jnp.log(abs(jnp.einsum(TRIANGLE, *arrays))) + 600 * math.log(10)
+        # On a GPU, XLA cannot compile these derivatives of a dot of mixed types.
+        promoted = (x.astype(complex) for x in arrays)
+        return jnp.log(abs(jnp.einsum(TRIANGLE, *promoted))) + 600 * math.log(10)
 
     def derivatives(f):
         gradient = jax.value_and_grad(f, (0, 1, 2))

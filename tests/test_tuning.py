@@ -268,6 +268,16 @@ def test_other_versions_of_cutensor_measure_again(imitation, race, monkeypatch):
     assert "kernel_rank = 1" in lower()
 
 
+def test_a_pair_that_cutensor_cannot_plan_at_all_is_offered_again(race, monkeypatch):
+    """A full GPU draws the same status from cuTENSOR as a pair that it lacks."""
+    refusal = _shim.native.Refused("cutensorCreate returned NOT_SUPPORTED")
+    with monkeypatch.context() as patch:
+        patch.setattr(_shim.native, "required_workspace", raising(refusal))
+        assert step().route == "xla"
+    forget()
+    assert step().route == "cutensor"
+
+
 def test_a_refusal_is_cached(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(cutensor.Cutensor, "default_plan", raising(RefusedError("never")))

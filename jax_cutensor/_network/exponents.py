@@ -48,7 +48,9 @@ def normalised(value: jax.Array, *exponents: jax.Array) -> Scaled:
     shift = bits.astype(np.int32) - (info.maxexp - 1)
     is_normal = (info.minexp <= shift) & (shift < info.maxexp)
     shift = _in_range(jnp.where(is_normal, shift, 0), value.dtype)
-    return Scaled(value * _power_of_two(-shift, value.dtype), sum(exponents, shift))
+    # XLA would fuse all the exponents' sums, and take four times as long to compile.
+    exponent = lax.optimization_barrier(sum(exponents, shift))
+    return Scaled(value * _power_of_two(-shift, value.dtype), exponent)
 
 
 def add(total: Scaled, term: Scaled) -> Scaled:

@@ -14,7 +14,12 @@ from jax_cutensor._algorithms import traits
 from jax_cutensor._algorithms.bench import Bench
 from jax_cutensor._algorithms.cutensor.library import OnCutensor
 from jax_cutensor._algorithms.cutensor.plan import Plan, compute_types, refusals, within
-from jax_cutensor._algorithms.plans import SMALL_WORKSPACE, RefusedError, is_lean
+from jax_cutensor._algorithms.plans import (
+    SMALL_WORKSPACE,
+    RefusedError,
+    UnavailableError,
+    is_lean,
+)
 from jax_cutensor._algorithms.protocol import (
     Estimate,
     Fit,
@@ -142,12 +147,13 @@ class Cutensor(OnCutensor[Pair]):
 def _with_suggested_workspace(
     plan: Plan, pair: Pair, gpu: jax.Device, limit: int | None
 ) -> Plan:
-    with refusals():
+    # cuTENSOR also refuses everything while the GPU is full, so this must not be kept.
+    with refusals(UnavailableError):
         wanted = _shim.native.suggested_workspace(
             gpu.local_hardware_id, plan.contraction(pair)
         )
-    offered = within(wanted, limit)
-    return dataclasses.replace(plan, workspace_limit=offered).sized(pair, gpu)
+        offered = within(wanted, limit)
+        return dataclasses.replace(plan, workspace_limit=offered).sized(pair, gpu)
 
 
 def _alternatives(

@@ -175,9 +175,9 @@ def within(wanted: int, limit: int | None) -> int:
 
 
 @contextlib.contextmanager
-def refusals() -> Iterator[None]:
+def refusals(kind: type[RefusedError] = RefusedError) -> Iterator[None]:
     """Turns a library's refusals into an algorithm's."""
     try:
         yield
-    except _shim.native.Refused as error:
-        raise RefusedError(str(error)) from None
+    except (_shim.native.Refused, RefusedError) as error:
+        raise kind(str(error)) from None
