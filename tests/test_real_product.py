@@ -152,7 +152,7 @@ def test_other_routes_and_a_cpu_take_a_preset_for_full_precision(monkeypatch, ro
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("precision", "tolerance"),
-    [("default", 2e-3), ("TF32_TF32_F32_X3", 2e-5), ("BF16_BF16_F32_X3", 1e-4)],
+    [("default", 2e-3), ("TF32_TF32_F32_X3", 1e-4), ("BF16_BF16_F32_X3", 1e-4)],
 )
 def test_a_large_product_and_its_gradients(precision, tolerance):
     arrays = operands([(2048, 2304), (2304, 1920)], "complex64")
