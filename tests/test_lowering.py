@@ -1,9 +1,11 @@
 """What is emitted for CUDA. None of this needs a GPU, or cuTENSOR."""
 
 import functools
+import re
 import string
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 from jax_cutensor import contract, options
@@ -180,3 +182,19 @@ def test_auto_exports_no_call_that_cutensor_may_refuse(dtype, calls):
     with options(route="auto"):
         exported = export(abstract((4096, 4, 4096), dtype), abstract((4, 4), dtype))
     assert len(custom_calls(exported.mlir_module())) == calls
+
+
+@pytest.mark.parametrize(
+    "subscripts", ["ij,jk->ik", "ij,jk->ki", "ijl,kj->ikl", "bij,jbk->kbi", "ij,j->i"]
+)
+def test_xla_gets_the_dot_that_jnp_einsum_would_give_it(subscripts):
+    extents = {"i": 3, "j": 4, "k": 5, "l": 6, "b": 7}
+    terms = subscripts.partition("->")[0].split(",")
+    types = [abstract(tuple(map(extents.get, term))) for term in terms]
+
+    def dots(einsum):
+        program = cuda_program(functools.partial(einsum, subscripts), *types)
+        return re.findall(r"dot_general %\w+, %\w+(.*)", program)
+
+    (theirs,) = dots(jnp.einsum)
+    assert dots(contract) == [theirs]

@@ -122,7 +122,7 @@ def test_large_blocks_are_joined_into_a_product_for_each_sector():
         keys = sparse.allowed_blocks([(0, 1)] * 3, [1, 1, 1], modulus=2)
         blocks = dict.fromkeys(keys, np.zeros((extent, 1, extent)))
         tensor = BlockSparse.from_blocks([(extent,) * 2, (1, 1), (extent,) * 2], blocks)
-        with options(**settings):
+        with options(autotune=False, **settings):
             return cuda_program(
                 functools.partial(sparse.contract, "abi,icd"), tensor, tensor
             )
@@ -370,7 +370,6 @@ def test_beside_calls_that_cuda_graphs_capture(cutensor, tmp_path):
         assert_close(compiled(x, tensor), expected)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 @pytest.mark.parametrize("autotune", [True, False])
 @pytest.mark.parametrize(
@@ -386,15 +385,18 @@ def test_beside_calls_that_cuda_graphs_capture(cutensor, tmp_path):
     ],
 )
 def test_the_workspace_of_an_export_is_ample(
-    subscripts, extents, dtype, autotune, monkeypatch
+    cutensor, subscripts, extents, dtype, autotune, monkeypatch
 ):
-    plans, plan = [], _cutensor.plan
+    emitted, emit = [], _cutensor.Plan.emit
     monkeypatch.setattr(
-        _cutensor, "plan", lambda *xs: plans.append(plan(*xs)) or plans[-1]
+        _cutensor.Plan,
+        "emit",
+        lambda *xs, **keywords: emitted.append(xs[:2]) or emit(*xs, **keywords),
     )
     sections = dict.fromkeys(subscripts, extents)
     operands = tensors(subscripts, 0, [dtype] * 2, 1, sections)
-    with options(route="cutensor", autotune=autotune):
+    with options(autotune=autotune):
         jax.jit(functools.partial(sparse.contract, subscripts)).lower(*operands)
-    (made,) = plans
-    assert made.workspace_bytes < _cutensor.workspace_bound(made.terms) / 1.5
+    ((plan, problem),) = emitted
+    bound = _cutensor.workspace_bound(_cutensor._terms(problem))
+    assert plan.workspace_bytes < bound / 1.5

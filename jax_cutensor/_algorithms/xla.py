@@ -202,8 +202,8 @@ def einsum(
     batch, summed = pair.batch_modes, sorted(pair.summed_modes)
     rows, columns = pair.free_modes
     modes = batch + rows + columns
-    if modes != out and batch + columns + rows == out:
-        lhs, rhs, left, right, modes = rhs, lhs, right, left, out
+    if modes != out:  # XLA's speed depends on the order, so this is `jnp.einsum`'s.
+        lhs, rhs, left, right, modes = rhs, lhs, right, left, batch + columns + rows
     if out_sharding is not None:
         spec = out_sharding.spec
         partitions = [*spec.partitions, *[None] * len(out)]
