@@ -21,7 +21,7 @@ from benchmarks import case as cases
 from jax_cutensor import _shim
 from jax_cutensor._algorithms.bench import Bench
 from jax_cutensor._algorithms.plans import RefusedError
-from jax_cutensor._algorithms.tiled import algorithm, model
+from jax_cutensor._algorithms.tiled import algorithm, model, search
 from jax_cutensor._algorithms.tiled.layout import Layout
 from jax_cutensor._algorithms.tiled.product import Product
 from jax_cutensor._hardware import Hardware
@@ -54,7 +54,12 @@ def _timings(case: cases.Case, gpu: jax.Device, most: int) -> Iterator[dict[str,
     if hardware.arithmetic_ms(pair) > 2 * hardware.memory_ms(pair.bytes):
         return  # The kernels do not compete for it.
     try:
-        plans = [plan for plan, _ in algorithm.candidates(pair, hardware, None)[:most]]
+        plans = [
+            plan
+            for plan, _ in algorithm.candidates(pair, hardware, None, search.THOROUGH)[
+                :most
+            ]
+        ]
     except RefusedError:
         return
     for plan in plans:

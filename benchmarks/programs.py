@@ -1,123 +1,174 @@
-"""Times whole programs with `contract` and with jnp.einsum, and their first calls."""
+"""Times whole programs with us and without, and their first calls.
+
+Our five programs are written with `contract` and with jnp.einsum. Those on other
+libraries run under `accelerate` and as they are.
+"""
 
 import argparse
 import concurrent.futures
-import dataclasses
+import contextlib
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import serialize_executable
 
 import jax_cutensor
-from benchmarks import agreement, report, timing
-from benchmarks.workloads import PROGRAMS
+from benchmarks import agreement, libraries, report, timing, workloads
+from jax_cutensor import _shim
 
 
-@dataclasses.dataclass(frozen=True)
-class FirstCall:
-    """A program's first call, less the time of its second."""
+class Job(NamedTuple):
+    name: str
+    size: str
+
+
+class FirstCall(NamedTuple):
+    """A program's first call, less the time of its second, and what that compiled."""
 
     seconds: float
-    compiled: Any
-    arguments: Any
+    temporary_bytes: int
+    executable: tuple[Any, Any, Any]
+    arguments: list[Any]
 
 
-def _first_call(name: str, size: str, einsum: Any) -> FirstCall:
-    jax.config.update("jax_enable_x64", True)
+def _flat_program(job: Job, is_ours: bool) -> tuple[Callable[..., Any], list[Any]]:
+    """It takes and returns plain arrays, so that any process can run it."""
+    if job.name in libraries.PROGRAMS:
+        function, arguments = libraries.PROGRAMS[job.name](job.size)
+        function = jax_cutensor.accelerate(function) if is_ours else function
+    else:
+        jax.config.update("jax_enable_x64", True)
+        einsum: Any = jax_cutensor.contract if is_ours else jnp.einsum
+        function, arguments = workloads.PROGRAMS[job.name](einsum, job.size)
+    leaves, tree = jax.tree.flatten(arguments)
+    return lambda *xs: jax.tree.leaves(function(*tree.unflatten(xs))), leaves
+
+
+def _first_call(job: Job, cache: Path | None) -> FirstCall:
+    """Ours with this folder for its cache, or with none the baseline's."""
+    os.environ["JAX_CUTENSOR_CACHE_DIR"] = str(cache)
     jax.config.update("jax_enable_compilation_cache", False)
-    function, arguments = PROGRAMS[name](einsum, size)
+    function, arguments = _flat_program(job, is_ours=cache is not None)
     jax.block_until_ready(arguments)
     start = time.perf_counter()
-    compiled = jax.jit(function).lower(*arguments).compile()
+    compiled: Any = jax.jit(function).lower(*arguments).compile()
     jax.block_until_ready(compiled(*arguments))
     first = time.perf_counter()
     jax.block_until_ready(compiled(*arguments))
     return FirstCall(
-        (first - start) - (time.perf_counter() - first), compiled, arguments
+        (first - start) - (time.perf_counter() - first),
+        compiled.memory_analysis().temp_size_in_bytes,
+        serialize_executable.serialize(compiled),
+        jax.device_get(arguments) if cache is None else [],
     )
 
 
-def _baseline(name: str, size: str) -> tuple[float, int, Any]:
-    call = _first_call(name, size, jnp.einsum)
-    memory = call.compiled.memory_analysis().temp_size_in_bytes
-    return call.seconds, memory, serialize_executable.serialize(call.compiled)
-
-
-def _cold(name: str, size: str) -> float:
-    return _first_call(name, size, jax_cutensor.contract).seconds
-
-
-def _warm(name: str, size: str, serialized: tuple[Any, Any, Any]) -> dict[str, Any]:
-    call = _first_call(name, size, jax_cutensor.contract)
-    programs = {
-        "jnp": serialize_executable.deserialize_and_load(
-            *serialized, execution_devices=jax.devices()[:1]
-        ),
-        "contract": call.compiled,
-    }
-    times = timing.milliseconds(
-        {key: timing.jax_batch(f, *call.arguments) for key, f in programs.items()}
-    )
-    error, correct = agreement.compare(*(f(*call.arguments) for f in programs.values()))
-    return {
+def _compare(job: Job, theirs: FirstCall, ours: FirstCall) -> dict[str, Any]:
+    with contextlib.suppress(_shim.MissingCutensorError):
+        _shim.load_cutensor()  # Lowering would have, and a loaded program may need it.
+    with jax.enable_x64(True):
+        arguments = jax.device_put(theirs.arguments)
+        programs = {
+            side: serialize_executable.deserialize_and_load(
+                *call.executable, execution_devices=jax.devices()[:1]
+            )
+            for side, call in {"jnp": theirs, "ours": ours}.items()
+        }
+        times = timing.milliseconds(
+            {side: timing.jax_batch(f, *arguments) for side, f in programs.items()}
+        )
+        error, correct = agreement.compare(*(f(*arguments) for f in programs.values()))
+    return job._asdict() | {
         "device": jax.devices()[0].device_kind,
         "jnp_ms": times["jnp"],
-        "ms": times["contract"],
-        "bytes": call.compiled.memory_analysis().temp_size_in_bytes,
-        "warm_seconds": call.seconds,
+        "ms": times["ours"],
+        "jnp_bytes": theirs.temporary_bytes,
+        "bytes": ours.temporary_bytes,
+        "jnp_seconds": theirs.seconds,
+        "cold_seconds": ours.seconds,
         "error": error,
         "correct": correct,
     }
 
 
-def _in_a_fresh_process(function: Any, *arguments: Any) -> Any:
-    """So that no compile profits from what XLA or cuTENSOR kept from another."""
+def _processes(count: int, *, tasks_each: int | None) -> Any:
+    # They share the GPU, so none may take most of its memory in advance.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context) as process:
-        return process.submit(function, *arguments).result()
+    return concurrent.futures.ProcessPoolExecutor(
+        count, context, max_tasks_per_child=tasks_each
+    )
 
 
-def _measure(name: str, size: str, cache: Path) -> dict[str, Any]:
-    os.environ["JAX_CUTENSOR_CACHE_DIR"] = str(cache / name)
-    seconds, memory, serialized = _in_a_fresh_process(_baseline, name, size)
-    row = {"name": name, "jnp_seconds": seconds, "jnp_bytes": memory}
-    row["cold_seconds"] = _in_a_fresh_process(_cold, name, size)
-    return {**row, **_in_a_fresh_process(_warm, name, size, serialized)}
+def _first_calls(
+    tasks: Sequence[tuple[Job, Path | None]], at_once: int
+) -> list[FirstCall]:
+    """Each is in a fresh process, as XLA and cuTENSOR keep what they have tuned."""
+    with _processes(at_once, tasks_each=1) as pool:
+        return list(pool.map(_first_call, *zip(*tasks, strict=True)))
 
 
 def _line(row: dict[str, Any]) -> str:
     speed = row["jnp_ms"] / row["ms"]
-    first = [row[f"{side}_seconds"] for side in ("jnp", "cold", "warm")]
+    first = [row.get(f"{side}_seconds") for side in ("jnp", "cold", "warm")]
     return (
-        f"{row['name']:11} | {row['jnp_ms']:6.1f} {row['ms']:6.1f} ms, {speed:.2f}x"
+        f"{row['name']:13} {row['size']:6}"
+        f" | {row['jnp_ms']:8.3f} {row['ms']:8.3f} ms, {speed:.2f}x"
         f" | {row['jnp_bytes'] >> 20:5} {row['bytes'] >> 20:5} MiB"
-        f" | {' '.join(f'{seconds:5.1f}' for seconds in first)} s"
+        f" | {' '.join(f'{seconds:5.1f}' for seconds in filter(None, first))} s"
         + ("" if row["correct"] else f" | WRONG by {row['error']:.1e}")
     )
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.programs", description=__doc__
     )
-    parser.add_argument("--only", action="append", choices=PROGRAMS, help="repeatable")
-    parser.add_argument("--size", default="gpu", choices=["gpu", "tiny"])
+    names, sizes = [*workloads.PROGRAMS, *libraries.PROGRAMS], workloads.SIZES
+    parser.add_argument("--only", action="append", choices=names, help="repeatable")
+    parser.add_argument("--size", action="append", choices=sizes, help="repeatable")
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        default=1,
+        help="the first calls to make at once. They slow and disturb each other",
+    )
+    parser.add_argument(
+        "--warm", action="store_true", help="also time first calls with a warm cache"
+    )
     parser.add_argument("--output", type=Path, help="also write the rows as JSON lines")
     arguments = parser.parse_args(argv)
+    arguments.only = arguments.only or list(workloads.PROGRAMS)
+    arguments.size = arguments.size or ["gpu"]
+    has_library = not libraries.PROGRAMS.keys().isdisjoint(arguments.only)
+    if has_library and not set(arguments.size) <= set(libraries.SIZES):
+        parser.error(f"other libraries' programs have only the sizes {libraries.SIZES}")
+    return arguments
 
-    print("Each pair is jnp.einsum's, then ours. First calls: theirs, cold and warm.")
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parse(argv)
+    jobs = [Job(name, size) for name in arguments.only for size in arguments.size]
+    with tempfile.TemporaryDirectory() as folder:
+        ours = [(job, Path(folder, *job)) for job in jobs]
+        calls = _first_calls([*((job, None) for job in jobs), *ours], arguments.jobs)
+        warm = _first_calls(ours, arguments.jobs) if arguments.warm else []
+
+    print("Each pair is without us, then with. First calls: theirs, cold and warm.")
     rows = []
-    with tempfile.TemporaryDirectory() as cache:
-        for name in arguments.only or PROGRAMS:
-            row = _measure(name, arguments.size, Path(cache))
+    with _processes(1, tasks_each=None) as timer:
+        for index, job in enumerate(jobs):
+            row = timer.submit(_compare, job, *calls[index :: len(jobs)]).result()
+            if warm:
+                row["warm_seconds"] = warm[index].seconds
             rows.append(row)
             print(_line(row), flush=True)
             if arguments.output:

@@ -1,7 +1,6 @@
 """Five whole physics programs, each written against an `einsum` that it is given.
 
-Each returns a function and its arguments, at a size for a GPU or a tiny one for tests.
-They need x64.
+Each returns a function and its arguments, at one of six `SIZES`. They need x64.
 """
 
 import string
@@ -14,7 +13,39 @@ import numpy as np
 from jax import Array, lax
 
 Einsum: TypeAlias = Callable[..., Array]
-Program: TypeAlias = tuple[Callable[..., Any], tuple[Array, ...]]
+Program: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
+
+# "tiny" is for tests, "mid" is an everyday run, and "gpu" is a large one.
+SIZES = ("tiny", "small", "modest", "mid", "big", "gpu")
+
+# For each program, what its first parameter is called, and its parameters at each size.
+PARAMETERS: dict[str, tuple[str, list[tuple[int, ...]]]] = {
+    "dmrg": ("bond", [(12, 5), (64, 24), (160, 24), (384, 24), (896, 12), (2048, 6)]),
+    "ctmrg": (
+        "environment's bond",
+        [(5, 2, 2), (16, 2, 8), (32, 3, 8), (48, 4, 8), (75, 5, 4), (108, 6, 3)],
+    ),
+    "circuit": ("qubits", [(6, 2), (13, 6), (17, 6), (20, 6), (22, 4), (24, 3)]),
+    "ccsd": (
+        "virtual orbitals",
+        [(7, 3), (19, 5), (36, 8), (60, 12), (88, 20), (120, 30)],
+    ),
+    "vmap_mixed": (
+        "states",
+        [
+            (4, 5, 4),
+            (16, 10, 24),
+            (48, 16, 24),
+            (128, 24, 24),
+            (384, 32, 12),
+            (1024, 48, 8),
+        ],
+    ),
+}
+
+
+def parameters(name: str, size: str) -> tuple[int, ...]:
+    return PARAMETERS[name][1][SIZES.index(size)]
 
 
 def _rand(
@@ -48,7 +79,7 @@ def _heisenberg_mpo() -> Any:
 def dmrg_lanczos(einsum: Einsum, size: str) -> Program:
     """Lanczos on the two-site effective Hamiltonian (float64, lax.scan).
     Returns the diagonal and off-diagonal of the tridiagonal matrix."""
-    chi, steps = {"tiny": (12, 5), "gpu": (2048, 6)}[size]
+    chi, steps = parameters("dmrg", size)
     rng = np.random.default_rng(1)
 
     def environment() -> Array:
@@ -86,7 +117,7 @@ def ctmrg_grad(einsum: Einsum, size: str) -> Program:
     """value_and_grad, in the iPEPS tensor, through checkpointed CTMRG moves and a
     one-site density matrix (complex128). A fixed random projector replaces the
     SVD, so the cost is realistic and the value has no physical meaning."""
-    D, chi, moves = {"tiny": (2, 5, 2), "gpu": (6, 108, 3)}[size]
+    chi, D, moves = parameters("ctmrg", size)
     rng = np.random.default_rng(2)
 
     def loss(A: Array, C: Array, T: Array, P: Array) -> Array:
@@ -121,7 +152,7 @@ def ctmrg_grad(einsum: Einsum, size: str) -> Program:
 def circuit_grad(einsum: Einsum, size: str) -> Program:
     """value_and_grad of a brick-wall circuit on a rank-n state vector (complex64,
     float32 angles): scan over checkpointed layers, Ising energy on three bonds."""
-    n, layers = {"tiny": (6, 2), "gpu": (24, 3)}[size]
+    n, layers = parameters("circuit", size)
     wires = string.ascii_lowercase[:n]
     X, Y = np.array([[0, 1], [1, 0]]), np.array([[0, -1j], [1j, 0]])
     Z, one = np.diag([1, -1]), np.eye(2)
@@ -164,7 +195,7 @@ def circuit_grad(einsum: Einsum, size: str) -> Program:
 def ccsd_residual(einsum: Einsum, size: str) -> Program:
     """The ladder, ring and singles terms that dominate a closed-shell CCSD
     iteration (float64, random integrals). Returns (energy, r1, r2)."""
-    o, v = {"tiny": (3, 7), "gpu": (30, 120)}[size]
+    v, o = parameters("ccsd", size)
     rng = np.random.default_rng(4)
 
     def fn(*arrays: Array) -> Any:
@@ -203,7 +234,7 @@ def vmap_mixed(einsum: Einsum, size: str) -> Program:
     """<psi|H|psi>/<psi|psi> for a vmapped ensemble of complex128 MPS with float64
     operators: one MPO shared by all samples, one per-sample filter. The MPS batch
     axis is not the leading one. Returns one complex number per sample."""
-    batch, chi, sites = {"tiny": (4, 5, 4), "gpu": (1024, 48, 8)}[size]
+    batch, chi, sites = parameters("vmap_mixed", size)
     rng = np.random.default_rng(5)
 
     def sample(mps: Array, filters: Array, W: Array) -> Array:

@@ -119,6 +119,12 @@ struct Driver {
   JAX_CUTENSOR_FUNCTION(RecordEvent, cuEventRecord);
   JAX_CUTENSOR_FUNCTION(ElapsedTime, cuEventElapsedTime);
   JAX_CUTENSOR_FUNCTION(DestroyEvent, cuEventDestroy_v2);
+  JAX_CUTENSOR_FUNCTION(BeginCapture, cuStreamBeginCapture_v2);
+  JAX_CUTENSOR_FUNCTION(EndCapture, cuStreamEndCapture);
+  JAX_CUTENSOR_FUNCTION(DestroyGraph, cuGraphDestroy);
+  JAX_CUTENSOR_FUNCTION(InstantiateGraph, cuGraphInstantiateWithFlags);
+  JAX_CUTENSOR_FUNCTION(LaunchGraph, cuGraphLaunch);
+  JAX_CUTENSOR_FUNCTION(DestroyExecutable, cuGraphExecDestroy);
   JAX_CUTENSOR_FUNCTION(CopyToDevice, cuMemcpyHtoDAsync_v2);
   JAX_CUTENSOR_FUNCTION(CopyWithinDevice, cuMemcpyDtoDAsync_v2);
   JAX_CUTENSOR_FUNCTION(LoadModule, cuModuleLoadData);

@@ -154,6 +154,7 @@ nb::dict Properties(int ordinal) {
   add("kilohertz", CU_DEVICE_ATTRIBUTE_CLOCK_RATE);
   add("memory_kilohertz", CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
   add("memory_bus_bits", CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
+  add("cache_bytes", CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
   return properties;
 }
 

@@ -14,7 +14,8 @@ namespace jax_cutensor {
 void Fill(const ActiveDevice& device, CUdeviceptr data, uint64_t bytes,
           std::string_view pattern);
 
-// The mean time of `runs` runs, back to back, between two device events.
+// The mean time of `runs` runs, between two device events. Several are timed in a CUDA
+// graph, as XLA runs them, so that the host's time to launch them does not count.
 double Milliseconds(const ActiveDevice& device, const Work& work, const Memory& memory,
                     int runs);
 

@@ -61,6 +61,7 @@ class Hardware:
       processors: the number of SMs.
       shared_bytes: the shared memory of one SM.
       cycles_per_ms, bytes_per_ms: the peak clock, and the peak bandwidth of memory.
+      cache_bytes: the size of the L2 cache.
       allows_tf32: whether float32 operands may be rounded to TF32 at all.
     """
 
@@ -69,6 +70,7 @@ class Hardware:
     shared_bytes: int
     cycles_per_ms: float
     bytes_per_ms: float
+    cache_bytes: int
     allows_tf32: bool = True
 
     @classmethod
@@ -82,6 +84,7 @@ class Hardware:
             shared_bytes=found.shared_bytes,
             cycles_per_ms=found.kilohertz,
             bytes_per_ms=bandwidth or NOMINAL.bytes_per_ms,
+            cache_bytes=found.cache_bytes,
         )
 
     def under_the_environment(self) -> "Hardware":
@@ -127,4 +130,6 @@ class Hardware:
 
 
 # An H200. It stands in where the GPU is not known, as in an export.
-NOMINAL = Hardware(90, 132, 228 << 10, cycles_per_ms=1.98e6, bytes_per_ms=4.8e9)
+NOMINAL = Hardware(
+    90, 132, 228 << 10, cycles_per_ms=1.98e6, bytes_per_ms=4.8e9, cache_bytes=60 << 20
+)

@@ -10,6 +10,7 @@ from opt_einsum import get_symbol
 from jax_cutensor import _dtypes
 from jax_cutensor._dtypes import DType
 from jax_cutensor._precision import Precision
+from jax_cutensor._spelling import Spelling
 
 LONGEST_MODE = 2**31 - 1  # cuTENSOR's limit.
 
@@ -91,6 +92,7 @@ class Pair:
     Attributes:
       preset: one that was asked for on complex operands. Only a real product can use
         it, so `precision` is then the highest.
+      spelling: the dot that it stands for, if that may not be `jnp.einsum`'s.
     """
 
     kind: ClassVar[str] = "dense"
@@ -100,6 +102,7 @@ class Pair:
     out: Tensor
     precision: Precision
     preset: str | None = None
+    spelling: Spelling | None = None
 
     def __str__(self) -> str:
         return f"{self.subscripts} of {self.lhs} and {self.rhs} to {self.out}"
@@ -218,4 +221,4 @@ class Pair:
             )
             for tensor, term in zip(self.tensors, terms, strict=True)
         )
-        return dataclasses.replace(self, lhs=lhs, rhs=rhs, out=out)
+        return dataclasses.replace(self, lhs=lhs, rhs=rhs, out=out, spelling=None)

@@ -102,6 +102,7 @@ class Properties(NamedTuple):
     kilohertz: int
     memory_kilohertz: int
     memory_bus_bits: int
+    cache_bytes: int
 
 
 def properties(gpu: jax.Device) -> Properties:

@@ -10,7 +10,7 @@ import pytest
 
 import jax_cutensor
 from jax_cutensor import _shim, contract
-from jax_cutensor._algorithms.target import SMALL_MS
+from jax_cutensor._algorithms.target import MODEST_MS
 from jax_cutensor._hardware import NOMINAL
 from jax_cutensor._pair import Pair, Tensor
 from tests.differential import cases, check, workers
@@ -42,7 +42,7 @@ def test_large_cases_are_large_enough_to_be_tuned():
             Tensor(term, tuple(map(case.extents.get, term)), jnp.dtype(dtype))
             for term, dtype in zip(case.terms, (*case.dtypes, case.dtype), strict=True)
         )
-        assert NOMINAL.floor_ms(Pair(*tensors, case.precision)) >= SMALL_MS
+        assert NOMINAL.floor_ms(Pair(*tensors, case.precision)) >= MODEST_MS
 
 
 def drop_conjugation(subscripts, a, b, **keywords):

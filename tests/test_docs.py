@@ -58,7 +58,7 @@ def test_the_manual_s_new_algorithm_needs_only_to_be_registered(imitation, monke
     names = {"__name__": __name__}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     monkeypatch.setattr(placement, "DENSE", (names["SplitSum"](), *placement.DENSE))
-    monkeypatch.setattr(target, "SMALL_MS", 0)
+    monkeypatch.setattr(target, "MODEST_MS", 0)
     monkeypatch.setattr(
         bench, "_race", lambda *xs: [1.0 + 8 * (p == xla.Plan()) for p in xs[2]]
     )

@@ -110,7 +110,7 @@ def test_a_call_that_disagrees_with_its_buffers(imitation, shapes, changes, mess
 @pytest.fixture
 def competing(imitation, monkeypatch):
     """Small matrices stand for large ones, on which emulation takes 1 ms."""
-    monkeypatch.setattr(target, "SMALL_MS", 0)
+    monkeypatch.setattr(target, "MODEST_MS", 0)
     monkeypatch.setattr(emulation, "_SHORTEST_SIDE", 1)
     monkeypatch.setattr(emulation, "_least_ms", lambda *_: 0.0)
     set_race(monkeypatch, 2.0)

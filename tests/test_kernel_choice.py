@@ -36,7 +36,7 @@ BATCHES = [abstract((4, 4, 10**7))] * 2
 
 @pytest.fixture
 def tuning(imitation, monkeypatch):
-    monkeypatch.setattr(target, "SMALL_MS", 0)
+    monkeypatch.setattr(target, "MODEST_MS", 0)
     monkeypatch.setattr(tiled, "_HOPELESS", float("inf"))
     monkeypatch.setattr(tiled, "_SHORTLIST", 2)
     set_race(monkeypatch, 9.0)

@@ -84,7 +84,7 @@ def test_not_even_letters_reach_a_kernel_or_the_cache(
     monkeypatch.setattr(
         compiler, "image", lambda *xs: variants.append(xs[0]) or image(*xs)
     )
-    monkeypatch.setattr(target, "SMALL_MS", 0)
+    monkeypatch.setattr(target, "MODEST_MS", 0)
     monkeypatch.setattr(tiled, "_SHORTLIST", 1)
     for labels in ["αβγ", *HOSTILE.values()]:
         forget()

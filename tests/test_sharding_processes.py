@@ -78,7 +78,7 @@ ON_THE_STAND_IN = """
     jax.config.update("jax_num_cpu_devices", 2)
     if {rank} is not None:
         jax.distributed.initialize("127.0.0.1:{port}", 2, {rank})
-    target.SMALL_MS = 0
+    target.MODEST_MS = 0
     a, b = helpers.operands([(8, 6, 2, 32), (6, 3, 2, 2)], "float32")
     with stand_in.activate(pytest.MonkeyPatch()) as imitation:
         imitation.SetFastestKernelRank({fastest})

@@ -17,11 +17,14 @@ from jax_cutensor import _dtypes, _shim
 from jax_cutensor._algorithms.plans import Plan, Problem, RefusedError, UnavailableError
 from jax_cutensor._dtypes import DType
 from jax_cutensor._errors import first_line
+from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Tensor
 
 _BATCH_MS = 2.0  # Long enough that the first launch's latency hardly counts.
 _LOADING_MS = 50.0  # The most that loading a kernel adds to its first run.
 _MOST_RUNS = 16
+_HIDES_DISPATCH_MS = 0.2  # A program must be this long to keep the GPU busy.
+_MOST_REPEATS = 6
 _ROUNDS = 3
 
 _UNTUNED: Any = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
@@ -121,13 +124,19 @@ class Bench:
     def race(self, plan: Plan, *, tune_xla: bool = True) -> None:
         """Times a plan as a whole program, in turns with the leader's program.
 
-        The host's clock also counts dispatch. So only the ratio of the two is used, to
-        scale the leader's time on the device.
+        Each program runs its plan often enough to hide its dispatch. The host's clock
+        still counts some latency, so only the ratio of the two is used, to scale the
+        leader's time on the device.
         """
-        self.require_room(2 * self._problem.bytes, "a whole program and its copies")
-        rival, rival_ms = self._leader or (None, 0.0)
+        rival, rival_ms = self._leader or (
+            None,
+            Hardware.of(self._gpu).floor_ms(self._problem),
+        )
+        repeats = min(_MOST_REPEATS, math.ceil(_HIDES_DISPATCH_MS / rival_ms))
+        room = (1 + repeats) * self._problem.bytes
+        self.require_room(room, "a whole program and its copies")
         plans = [plan] if rival is None else [rival, plan]
-        *theirs, ours = _race(self._problem, self._gpu, plans, tune_xla)
+        *theirs, ours = _race(self._problem, self._gpu, plans, repeats, tune_xla)
         self.times[plan] = rival_ms * ours / theirs[0] if theirs else ours
 
     @property
@@ -172,11 +181,26 @@ def _runs_for(milliseconds: float) -> int:
     return min(_MOST_RUNS, math.ceil(_BATCH_MS / max(milliseconds, 1e-3)))
 
 
+def _repeated(
+    plan: Plan, problem: Problem, repeats: int, lhs: jax.Array, rhs: jax.Array
+) -> list[jax.Array]:
+    results = [plan.emit(problem, lhs, rhs, str(problem))]
+    while len(results) < repeats:
+        # Without the barrier, XLA would see that the results are equal.
+        lhs, rhs, *results = jax.lax.optimization_barrier((lhs, rhs, *results))
+        results.append(plan.emit(problem, lhs, rhs, str(problem)))
+    return results
+
+
 def _race(
-    problem: Problem, gpu: jax.Device, plans: Sequence[Plan], tune_xla: bool
+    problem: Problem,
+    gpu: jax.Device,
+    plans: Sequence[Plan],
+    repeats: int,
+    tune_xla: bool,
 ) -> list[float]:
     operands = _allocate(gpu, problem.tensors[:2], filled=2)
-    emitters = (functools.partial(p.emit, problem, name=str(problem)) for p in plans)
+    emitters = (functools.partial(_repeated, p, problem, repeats) for p in plans)
     lowered = [jax.jit(emit).lower(*operands) for emit in emitters]
     with concurrent.futures.ThreadPoolExecutor(
         thread_name_prefix="jax_cutensor"
@@ -199,5 +223,5 @@ def _race(
     rounds = [
         [milliseconds(program, runs) for program in programs] for _ in range(_ROUNDS)
     ]
-    times: list[float] = np.median(rounds, axis=0).tolist()
+    times: list[float] = (np.median(rounds, axis=0) / repeats).tolist()
     return times

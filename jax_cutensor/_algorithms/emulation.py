@@ -141,7 +141,7 @@ class Emulation(Algorithm[Pair]):
     plan_type = Plan
 
     def prospect(self, pair: Pair, target: Target) -> Prospect | None:
-        if pair.width != _dtypes.FLOAT64 or traits.why_it_fuses(pair, target):
+        if pair.width != _dtypes.FLOAT64 or traits.why_no_library(pair, target):
             return None
         # Its speed depends much on the GPU and the library, so it must be measured.
         if not target.can_measure(pair):

@@ -64,11 +64,11 @@ class Algorithm(abc.ABC, Generic[P]):
         """The plan to take without a measurement."""
 
     def bound_ms(self, problem: P, target: Target) -> float:
-        """It is not measured if another algorithm has already been faster than this."""
+        """It is neither measured nor estimated if a rival is faster than this."""
         return target.hardware.floor_ms(problem)
 
     def prepare(self, problem: P, target: Target) -> None:
-        """Starts, in the background, whatever `measure` would have to wait for."""
+        """Starts, in the background, what `measure` or `make_ready` would wait for."""
 
     def measure(self, problem: P, target: Target, bench: Bench) -> None:
         """Times its candidates on the bench, which keeps the results."""

@@ -244,7 +244,7 @@ def _is_large_complex64(pair: Pair, target: Target) -> bool:
     return (
         (pair.lhs.is_complex or pair.rhs.is_complex)
         and all(_dtypes.real_part(t.dtype) == _dtypes.FLOAT32 for t in pair.tensors)
-        and not traits.why_it_fuses(pair, target)
+        and not traits.why_no_library(pair, target)
         and 2 * max(traits.sides(pair)) <= LONGEST_MODE
     )
 

@@ -10,8 +10,10 @@ from jax_cutensor import _compat, _hardware, _shim
 from jax_cutensor._hardware import Hardware, Work
 from jax_cutensor._options import Options
 
-# A custom call costs up to 30 µs more than XLA's kernel, and stops fusion.
-SMALL_MS = 0.02
+# No measurement repays its cost on a problem whose floor is below this.
+MODEST_MS = 0.02
+# Below this, any kernel takes about the time of its launch, and XLA's can fuse.
+_SMALL_BYTES = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,10 +84,19 @@ class Target:
         """The GPU to plan and measure on, if what it says holds for the program."""
         return self.gpu if self.knows_hardware and self.is_alone else None
 
+    def by_rules(self) -> "Target":
+        """The same, where nothing is measured."""
+        options = dataclasses.replace(self.options, autotune=False)
+        return dataclasses.replace(self, options=options)
+
+    def is_modest(self, work: Work) -> bool:
+        """Whether estimates decide, because no measurement could repay its cost."""
+        return self.hardware.floor_ms(work) < MODEST_MS
+
     def is_small(self, work: Work) -> bool:
-        """Whether neither a custom call nor a measurement could repay its cost."""
-        return self.hardware.floor_ms(work) < SMALL_MS
+        """Whether it is so modest that no custom call could gain."""
+        return work.bytes < _SMALL_BYTES and self.is_modest(work)
 
     def can_measure(self, work: Work) -> bool:
         is_allowed = not (self.options.is_repeatable or self.obstacle)
-        return self.own_gpu is not None and is_allowed and not self.is_small(work)
+        return self.own_gpu is not None and is_allowed and not self.is_modest(work)

@@ -27,6 +27,14 @@ def why_it_fuses(pair: Pair, target: Target) -> str | None:
     return None
 
 
+def why_no_library(pair: Pair, target: Target) -> str | None:
+    """Why NVIDIA's libraries should not be called on it, other than by XLA."""
+    if objection := why_it_fuses(pair, target):
+        return objection
+    # Their plans are good only once they are measured, and are slow to start.
+    return "it is too modest to tune a library for" if target.is_modest(pair) else None
+
+
 def sides(pair: Pair) -> list[int]:
     """The rows, the columns and the terms of its matrix product."""
     return [*map(pair.size, (*pair.free_modes, pair.summed_modes))]

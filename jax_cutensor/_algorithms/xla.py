@@ -19,6 +19,7 @@ from jax_cutensor._algorithms.protocol import Algorithm, Estimate, Fit, Prospect
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._dtypes import DType
 from jax_cutensor._pair import LONGEST_MODE, Pair, Tensor
+from jax_cutensor._spelling import Spelling
 
 _HIGHEST_WRITTEN_RANK = 8
 _MOST_TILINGS = 200_000  # About ten seconds of compilation.
@@ -30,9 +31,11 @@ class Plan:
 
     Attributes:
       fuse: whether fusing with its neighbours matters more than the pair's own speed.
+      at_any_rank: whether that holds even where merging would remove many modes.
     """
 
     fuse: bool = False
+    at_any_rank: bool = False
 
     def __str__(self) -> str:
         return "xla"
@@ -40,12 +43,12 @@ class Plan:
     def keeps_modes(self, written: Pair) -> bool:
         """Whether XLA should see the pair as it was written, not in canonical form.
 
-        It is then the very program of `jnp.einsum`, with no reshape to stop a fusion.
-        Only a pair of high rank that loses several modes by merging is worth one.
+        It is then the very program of plain JAX, with no reshape to stop a fusion.
         """
+        highest_rank = max(_HIGHEST_WRITTEN_RANK, written.canonical().rank + 2)
         return (
             self.fuse
-            and written.rank <= max(_HIGHEST_WRITTEN_RANK, written.canonical().rank + 2)
+            and (self.at_any_rank or written.rank <= highest_rank)
             and not is_too_long_for_a_dot(written)
             and not may_not_compile(written)
         )
@@ -83,6 +86,8 @@ class Xla(Algorithm[Pair]):
         return Prospect(Fit.LAST_RESORT, objection)
 
     def estimate(self, pair: Pair, target: Target) -> Estimate:
+        if target.is_modest(pair):
+            return _modest_estimate(pair, target.hardware)
         hardware, bound = target.hardware, self.bound_ms(pair, target)
         floor = hardware.floor_ms(pair)
         reason = "XLA would spend time on copies" if bound > floor else "XLA cannot"
@@ -98,6 +103,8 @@ class Xla(Algorithm[Pair]):
         return max(estimates, key=lambda estimate: estimate.ms)
 
     def default_plan(self, pair: Pair, target: Target) -> Plan:
+        if pair.is_static and target.is_modest(pair) and not target.obstacle:
+            return Plan(fuse=True, at_any_rank=True)
         is_alone = target.obstacle or target.options.route == self.route
         return Plan(bool(is_alone or traits.why_it_fuses(pair, target)))
 
@@ -118,23 +125,31 @@ class Xla(Algorithm[Pair]):
         return jaxlib_version()
 
 
+def _modest_estimate(pair, hardware):
+    copied = copied_bytes(pair)
+    ms = 0.003 + (0.002 + 2 * copied / 3e9) * bool(copied)
+    m, n, k = traits.sides(pair)
+    pad = lambda x, t: max(x, t) / x
+    waste = pad(m, 32) * pad(n, 32) * pad(k, 8)
+    ms += max(pair.bytes / 3e9, 1.5 * waste * hardware.arithmetic_ms(pair))
+    if traits.starves_cublas(pair):
+        ms *= 2
+    return Estimate(0.85 * ms, "x")
+
+
 @functools.cache
 def jaxlib_version() -> str:
     return importlib.metadata.version("jaxlib")
 
 
 def _summed_as_in_the_larger(pair: Pair) -> Pair:
-    """Renames the summed modes, which `jnp.einsum` transposes into sorted order."""
+    """XLA transposes the summed modes into the order in which the dot lists them."""
     if not pair.is_static:
         return pair
     larger = max(pair.lhs, pair.rhs, key=lambda tensor: tensor.size)
     summed = "".join(mode for mode in larger.modes if mode in pair.summed_modes)
-    names = str.maketrans(summed, "".join(sorted(summed)))
-    lhs, rhs = (
-        dataclasses.replace(tensor, modes=tensor.modes.translate(names))
-        for tensor in (pair.lhs, pair.rhs)
-    )
-    return dataclasses.replace(pair, lhs=lhs, rhs=rhs)
+    spelling = Spelling.of_einsum(*pair.subscripts)._replace(summed=summed)
+    return dataclasses.replace(pair, spelling=spelling)
 
 
 def copied_bytes(pair: Pair) -> int:
@@ -195,15 +210,19 @@ def einsum(
     dtype: DType,
     out_sharding: NamedSharding | None,
 ) -> jax.Array:
-    """The dot and the transposition that `jnp.einsum` makes, but quicker to trace."""
-    lhs = jnp.conj(lhs) if pair.lhs.conjugate else lhs
-    rhs = jnp.conj(rhs) if pair.rhs.conjugate else rhs
-    left, right, out = pair.subscripts
-    batch, summed = pair.batch_modes, sorted(pair.summed_modes)
-    rows, columns = pair.free_modes
-    modes = batch + rows + columns
-    if modes != out:  # XLA's speed depends on the order, so this is `jnp.einsum`'s.
-        lhs, rhs, left, right, modes = rhs, lhs, right, left, batch + columns + rows
+    """The dot that plain JAX would make, with its transpositions and conjugations."""
+    spelling = pair.spelling or Spelling.of_einsum(*pair.subscripts)
+
+    def operand(x: jax.Array, tensor: Tensor, modes: str) -> tuple[jax.Array, str]:
+        x = jnp.conj(x) if tensor.conjugate != spelling.conjugates_result else x
+        return lax.transpose(x, [*map(tensor.modes.index, modes)]), modes
+
+    operands = (
+        operand(lhs, pair.lhs, spelling.lhs),
+        operand(rhs, pair.rhs, spelling.rhs),
+    )
+    (lhs, left), (rhs, right) = operands[:: -1 if spelling.is_swapped else 1]
+    modes, out = spelling.product, pair.out.modes
     if out_sharding is not None:
         spec = out_sharding.spec
         partitions = [*spec.partitions, *[None] * len(out)]
@@ -211,7 +230,7 @@ def einsum(
         out_sharding = out_sharding.update(spec=spec.update(partitions=partitions))
     summed_axes, batch_axes = (
         ([*map(left.index, kind)], [*map(right.index, kind)])
-        for kind in (summed, batch)
+        for kind in (spelling.summed, spelling.batch)
     )
     product = lax.dot_general(
         lhs,
@@ -221,7 +240,8 @@ def einsum(
         preferred_element_type=dtype,
         out_sharding=out_sharding,
     )
-    return lax.transpose(product, [*map(modes.index, out)])
+    product = lax.transpose(product, [*map(modes.index, out)])
+    return jnp.conj(product) if spelling.conjugates_result else product
 
 
 def contract(

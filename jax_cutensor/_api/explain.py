@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from jax_cutensor._network.paths import Optimize
 from jax_cutensor._network.request import Request
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._primitive import placement
+from jax_cutensor._tuning.agenda import Agenda
 from jax_cutensor._tuning.records import Decision
 
 
@@ -61,10 +62,17 @@ def explain(
     work = _trace(request, arrays, schedule.widths)
     pairs = [item for item in work.values() if isinstance(item, Pair)]
     shards = collections.deque(foresight.shards(request, arrays, pairs))
+    numbers = [number for number, item in work.items() if isinstance(item, Pair)]
+    runs = [
+        (shard.pair, 1 if number in schedule.hoisted else schedule.slices)
+        for number, shard in zip(numbers, shards, strict=True)
+        if _why_no_choice(shard.pair) is None
+    ]
+    agenda = placement.agenda_of(runs, shards[0].target.hardware) if runs else None
     steps, flops = [], 0
     for number, item in work.items():
         if isinstance(item, Pair):
-            step = _pair_step(item, shards.popleft(), (each.pair for each in shards))
+            step = _pair_step(item, shards.popleft(), agenda)
         else:
             step = _single_step(*item)
         if number in schedule.hoisted:
@@ -108,24 +116,29 @@ def _trace(
     return work
 
 
-def _decide(shard: foresight.Shard, upcoming: Iterable[Pair]) -> Decision:
+def _why_no_choice(pair: Pair) -> str | None:
+    if max(tensor.size for tensor in pair.tensors) > memory.MOST_ELEMENTS:
+        return "no memory could hold it"
+    if not _dtypes.is_supported(pair.out.dtype):
+        return "the result is an integer, bool or 8-bit type"
+    return None
+
+
+def _decide(shard: foresight.Shard, agenda: Agenda[Pair] | None) -> Decision:
     def on_xla(reason: str) -> Decision:
         return Decision(xla.Xla.route, xla.Plan(), reason)
 
-    if max(tensor.size for tensor in shard.pair.tensors) > memory.MOST_ELEMENTS:
-        return on_xla("no memory could hold it")
-    if not _dtypes.is_supported(shard.pair.out.dtype):
-        return on_xla("the result is an integer, bool or 8-bit type")
-    addressable = (each for each in upcoming if each.bytes <= memory.MOST_ELEMENTS)
-    decision = placement.decide(shard.pair, shard.target, addressable)
+    if reason := _why_no_choice(shard.pair):
+        return on_xla(reason)
+    decision = placement.decide(shard.pair, shard.target, agenda)
     if shard.target.is_imagined and shard.target.options.route == "auto":
         ruled = f"the rules say {decision.route}: {decision.reason}"
         return on_xla(f"no GPU here; on one, {ruled}")
     return decision
 
 
-def _pair_step(pair: Pair, shard: foresight.Shard, upcoming: Iterable[Pair]) -> Step:
-    canonical, decision = shard.pair.canonical(), _decide(shard, upcoming)
+def _pair_step(pair: Pair, shard: foresight.Shard, agenda: Agenda[Pair] | None) -> Step:
+    canonical, decision = shard.pair.canonical(), _decide(shard, agenda)
     arithmetic = pair.out.dtype.name
     if _dtypes.is_supported(pair.out.dtype):
         arithmetic = decision.plan.arithmetic(canonical)

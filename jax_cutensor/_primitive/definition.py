@@ -16,6 +16,7 @@ from jax_cutensor._algorithms import xla
 from jax_cutensor._dtypes import DType
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair, Subscripts, Tensor, unused_mode
+from jax_cutensor._spelling import Spelling, with_mode
 
 contract_p = Primitive("cutensor_contract")
 
@@ -30,6 +31,7 @@ def contract_pair(
     precision: _precision.Precision,
     options: Options,
     out_sharding: NamedSharding | None,
+    spelling: Spelling | None = None,
 ) -> jax.Array:
     """Contracts two arrays to `dtype`, taking the real part if that is real."""
     params: dict[str, Any] = {
@@ -37,6 +39,7 @@ def contract_pair(
         "conjugate": conjugate,
         "dtype": dtype,
         "precision": precision,
+        "spelling": spelling or Spelling.of_einsum(*subscripts),
     }
     if not _dtypes.is_supported(dtype):
         return xla.einsum(to_pair(lhs, rhs, **params), lhs, rhs, dtype, out_sharding)
@@ -82,6 +85,7 @@ def to_pair(
     conjugate: tuple[bool, bool],
     dtype: DType,
     precision: _precision.Precision,
+    spelling: Spelling | None = None,
 ) -> Pair:
     """Describes one use of the primitive, given arrays or their abstract values."""
     modes, shape = subscripts.lhs + subscripts.rhs, lhs.shape + rhs.shape
@@ -106,6 +110,7 @@ def to_pair(
         Tensor(subscripts.out, out_shape, dtype),
         precision,
         preset,
+        spelling,
     )
 
 
@@ -135,6 +140,7 @@ def _transpose_lhs(
     subscripts: Subscripts,
     conjugate: tuple[bool, bool],
     dtype: DType,
+    spelling: Spelling,
     out_sharding: NamedSharding | None,
     **params: Any,
 ) -> jax.Array:
@@ -149,6 +155,7 @@ def _transpose_lhs(
         subscripts=Subscripts(subscripts.out, subscripts.rhs, subscripts.lhs),
         conjugate=(conjugate[0], conjugate[0] != conjugate[1]),
         dtype=out.dtype,
+        spelling=spelling.transposed(conjugate[0]),
         out_sharding=NamedSharding(mesh, out.sharding.spec)
         if mesh.explicit_axes
         else None,
@@ -163,11 +170,17 @@ def _transpose_rhs(
     *,
     subscripts: Subscripts,
     conjugate: tuple[bool, bool],
+    spelling: Spelling,
     **params: Any,
 ) -> jax.Array:
-    swapped = Subscripts(subscripts.rhs, subscripts.lhs, subscripts.out)
     return _transpose_lhs(
-        cotangent, rhs, lhs, subscripts=swapped, conjugate=conjugate[::-1], **params
+        cotangent,
+        rhs,
+        lhs,
+        subscripts=Subscripts(subscripts.rhs, subscripts.lhs, subscripts.out),
+        conjugate=conjugate[::-1],
+        spelling=spelling.mirrored(),
+        **params,
     )
 
 
@@ -176,15 +189,13 @@ def _batch(
     axes: Sequence[int | None],
     *,
     subscripts: Subscripts,
+    spelling: Spelling,
     out_sharding: NamedSharding | None,
     **params: Any,
 ) -> tuple[jax.Array, int]:
     """The mapped axis is one more mode, wherever it lies, so nothing is moved."""
     mode = unused_mode(*subscripts)
-    lhs, rhs = (
-        modes if axis is None else modes[:axis] + mode + modes[axis:]
-        for modes, axis in zip(subscripts[:2], axes, strict=True)
-    )
+    lhs, rhs = map(with_mode, subscripts[:2], (mode, mode), axes)
     if out_sharding is not None:
         mesh_axes = [
             jax.typeof(operand).sharding.spec.partitions[axis]
@@ -195,9 +206,12 @@ def _batch(
         out_sharding = out_sharding.update(
             spec=spec.update(partitions=(mesh_axes[0], *spec.partitions))
         )
-    batched = Subscripts(lhs, rhs, mode + subscripts.out)
     out = contract_pair(
-        *operands, subscripts=batched, out_sharding=out_sharding, **params
+        *operands,
+        subscripts=Subscripts(lhs, rhs, mode + subscripts.out),
+        spelling=spelling.batched(mode, axes),
+        out_sharding=out_sharding,
+        **params,
     )
     return out, 0
 

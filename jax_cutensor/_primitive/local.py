@@ -1,7 +1,6 @@
 """Plans and traces the pair that one device sees."""
 
 import logging
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -11,16 +10,17 @@ from jax_cutensor._algorithms.plans import Plan
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._pair import Pair
 from jax_cutensor._primitive import placement
+from jax_cutensor._tuning.agenda import Agenda
 
 _logger = logging.getLogger("jax_cutensor")
 
 
 def plan(
-    whole: Pair, shard: Pair, target: Target, upcoming: Iterable[Pair] = ()
+    whole: Pair, shard: Pair, target: Target, agenda: Agenda[Pair] | None = None
 ) -> Plan:
     """For one device's `shard` of the pair that was written, which may be all of it."""
     try:
-        decision = placement.decide(shard, target, upcoming)
+        decision = placement.decide(shard, target, agenda)
     except (ValueError, RuntimeError) as error:
         error.add_note(f"The contraction was {whole}.")
         raise

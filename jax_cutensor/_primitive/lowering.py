@@ -1,14 +1,12 @@
 """Lowers the primitive, in the way that suits how it is divided among devices."""
 
 import functools
-import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
 from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
@@ -16,9 +14,9 @@ from jax_cutensor import _compat, _meshes
 from jax_cutensor._algorithms import xla
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._options import Options
-from jax_cutensor._pair import Pair
 from jax_cutensor._primitive import (
     auto_axes,
+    census,
     explicit_axes,
     local,
     partition,
@@ -49,7 +47,7 @@ def lower(
     devices = _compat.devices_to_divide_among(ctx)
     emit: Callable[..., jax.Array] | None = None
     if devices == 1 and not any(any(spec.partitions) for spec in specs):
-        plan = local.plan(pair, pair, target, _later_pairs(pair, options))
+        plan = local.plan(pair, pair, target, census.agenda(target))
         emit = functools.partial(local.emit, plan, pair)
         return mlir.lower_fun(emit, multiple_results=False)(ctx, *operands)
 
@@ -79,20 +77,3 @@ def lower(
     # XLA gets the modes as written, as merging a sharded one would cost an all-gather.
     emit = emit or functools.partial(xla.contract, pair, out_sharding=out_sharding)
     return mlir.lower_fun(emit, multiple_results=False)(ctx, *operands)
-
-
-def _later_pairs(pair: Pair, options: Options) -> Iterator[Pair]:
-    """The program's distinct pairs with these options, from this one on."""
-
-    def pairs_in(jaxpr: Any) -> Iterator[Pair]:
-        for equation in jaxpr.eqns:
-            params = dict(equation.params)
-            if equation.primitive is contract_p and params.pop("options") == options:
-                del params["out_sharding"]
-                yield to_pair(*(x.aval for x in equation.invars), **params)
-            for inner in jaxprs_in_params(params):
-                yield from pairs_in(inner)
-
-    if program := _compat.program_being_lowered():
-        pairs = dict.fromkeys(pairs_in(program.jaxpr))
-        yield from itertools.dropwhile(lambda each: each != pair, pairs)

@@ -1,5 +1,6 @@
 """Decides where and how a pair runs. Lowering and `explain` both ask here."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,9 +8,11 @@ from typing import Any, NamedTuple
 from jax_cutensor import _compat
 from jax_cutensor._algorithms import DENSE
 from jax_cutensor._algorithms.target import Target
+from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair
 from jax_cutensor._primitive import partition
 from jax_cutensor._tuning import chooser
+from jax_cutensor._tuning.agenda import Agenda
 from jax_cutensor._tuning.records import Decision
 
 
@@ -41,8 +44,7 @@ def place(pair: Pair, target: Target, sharded: Sharded) -> Placement:
     """Whether each device runs a shard of the pair by itself."""
     if not sharded.is_explicit:
         # Shards are then chosen for in the middle of XLA's own compiling and tuning.
-        by_rules = dataclasses.replace(target.options, autotune=False)
-        target = dataclasses.replace(target, options=by_rules)
+        target = target.by_rules()
     if obstacle := target.obstacle or _obstacle(pair, target, sharded):
         return Placement(dataclasses.replace(target, obstacle=obstacle), None)
     return Placement(
@@ -66,6 +68,8 @@ def _obstacle(pair: Pair, target: Target, sharded: Sharded) -> str | None:
     contest = chooser.Contest(pair.canonical(), DENSE, target)
     if contest.is_uncontested:
         return contest.objections() or "XLA has no rival"
+    if route == "auto" and target.is_modest(pair):
+        return "it is too modest to be worth finding its shards"
     if sharded.is_in_shard_map:
         return "its shardings are left to XLA inside a shard_map"
     if not sharded.has_devices:
@@ -75,7 +79,14 @@ def _obstacle(pair: Pair, target: Target, sharded: Sharded) -> str | None:
     return None
 
 
-def decide(pair: Pair, target: Target, upcoming: Iterable[Pair] = ()) -> Decision:
+def agenda_of(runs: Iterable[tuple[Pair, int]], hardware: Hardware) -> Agenda[Pair]:
+    """For a program that runs each of these pairs so many times."""
+    totals: collections.Counter[Pair] = collections.Counter()
+    for pair, count in runs:
+        totals[pair.canonical()] += count
+    return Agenda(totals, hardware)
+
+
+def decide(pair: Pair, target: Target, agenda: Agenda[Pair] | None = None) -> Decision:
     """The plan for the canonical form of the pair that one device runs."""
-    later = (each.canonical() for each in upcoming)
-    return chooser.choose(pair.canonical(), DENSE, target, later)
+    return chooser.choose(pair.canonical(), DENSE, target, agenda)

@@ -16,6 +16,7 @@ from jax_cutensor import _compat, _dtypes, _precision
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Subscripts
 from jax_cutensor._primitive.definition import contract_p
+from jax_cutensor._spelling import Spelling
 
 
 class _Term(NamedTuple):
@@ -143,6 +144,12 @@ def _terms(dot: JaxprEqn) -> tuple[_Term, _Term, _Term]:
     return lhs, rhs, out
 
 
+def _spelling_of(dot: JaxprEqn) -> Spelling:
+    lhs, rhs, _ = (term.modes for term in _terms(dot))
+    (summed, _), (batch, _) = dot.params["dimension_numbers"]
+    return Spelling(lhs, rhs, *("".join(lhs[i] for i in x) for x in (batch, summed)))
+
+
 def _source(operand: _Term, views: dict[Var, JaxprEqn]) -> _Term:
     """The operand before the views that lead to it."""
     atom, modes, conjugate = operand
@@ -204,6 +211,7 @@ def _pair_equations(
         ),
         "dtype": dtype,
         "precision": _precision_of(dot),
+        "spelling": _spelling_of(dot)._replace(conjugates_result=out.conjugate),
     }
     mesh, spec = wanted.sharding.mesh, wanted.sharding.spec
     out_sharding = NamedSharding(mesh, spec) if mesh.explicit_axes else None

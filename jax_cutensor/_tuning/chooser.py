@@ -1,46 +1,41 @@
 """Chooses the plan for a problem: by the options, by estimates, or by measurement."""
 
+import contextlib
 import dataclasses
-import functools
-import itertools
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Generic
 
 from jax_cutensor._algorithms.plans import Plan, RefusedError, is_lean
 from jax_cutensor._algorithms.protocol import Algorithm, Estimate, Fit, P
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._tuning import tuner
+from jax_cutensor._tuning.agenda import Agenda
 from jax_cutensor._tuning.records import Decision
-
-_LOOKAHEAD = 12  # This many later problems are prepared while one is measured.
 
 
 def choose(
     problem: P,
     algorithms: Sequence[Algorithm[P]],
     target: Target,
-    upcoming: Iterable[P] = (),
+    agenda: Agenda[P] | None = None,
 ) -> Decision:
-    """The plan to run. A route that the user named raises if it has none.
+    """The plan to run. A route that the user named raises if it has none."""
+    agenda = agenda or Agenda({}, target.hardware)
+    # Kernels compile in the background, while this thread goes on to search for more.
+    for upcoming in agenda.take_upcoming(problem):
+        Contest(upcoming, algorithms, agenda.target_for(upcoming, target)).prepare()
 
-    Args:
-      upcoming: the problems that will be chosen for next. While this one is measured,
-        work for them starts in the background. No decision depends on them.
-    """
+    target = agenda.target_for(problem, target)
     contest = Contest(problem, algorithms, target)
     if problem.is_empty:
         plan = contest.baseline.default_plan(problem, target)
         return Decision(contest.baseline.route, plan, "a tensor is empty")
 
-    @functools.cache
-    def look_ahead() -> None:
-        later = (Contest(each, algorithms, target) for each in upcoming)
-        list(itertools.islice(filter(Contest.prepare, later), _LOOKAHEAD))
-
     for rivals in contest.tiers:
         records: tuner.Records = {}
         if contest.is_measured(rivals):
-            records = tuner.measure(problem, rivals, target, look_ahead)
+            records = tuner.measure(problem, rivals, target, agenda.position(problem))
         if decision := contest.decide(rivals, records):
             return decision
     raise ValueError(
@@ -98,13 +93,16 @@ class Contest(Generic[P]):
         problem = self._problem
         return has_choice and problem.is_static and self._target.can_measure(problem)
 
-    def prepare(self) -> bool:
-        """Starts what measuring would wait for, and says whether that is still due."""
-        return (
-            bool(self.tiers)
-            and self.is_measured(self.tiers[0])
-            and tuner.prepare(self._problem, self.tiers[0][0], self._target)
-        )
+    def prepare(self) -> None:
+        """Starts, in the background, what deciding would have to wait for."""
+        if not self.tiers:
+            return
+        rivals = self.tiers[0]
+        with contextlib.suppress(RefusedError):
+            if self.is_measured(rivals):
+                tuner.prepare(self._problem, rivals[0], self._target)
+            elif estimates := self._estimates(rivals):
+                next(iter(estimates)).prepare(self._problem, self._target)
 
     def decide(
         self, rivals: Sequence[Algorithm[P]], records: tuner.Records
@@ -127,19 +125,36 @@ class Contest(Generic[P]):
             decision, reason=self._reason(decision, rivals, records) + note
         )
 
+    def _estimates(
+        self, rivals: Sequence[Algorithm[P]]
+    ) -> dict[Algorithm[P], Estimate]:
+        """Those of the rivals that do not refuse, from the least."""
+        problem, target = self._problem, self._target
+        if len(rivals) == 1 or not problem.is_static:  # Symbolic extents have none.
+            return dict.fromkeys(rivals, Estimate(0, ""))
+        # An estimate can be slow, so a rival that cannot beat the baseline gets none.
+        estimates, to_beat = {}, math.inf
+        if self.baseline in rivals:
+            to_beat = self.baseline.estimate(problem, target).ms
+        for algorithm in rivals:
+            try:
+                bound = algorithm.bound_ms(problem, target)
+                has_a_chance = algorithm.is_baseline or bound < to_beat
+                estimates[algorithm] = (
+                    algorithm.estimate(problem, target)
+                    if has_a_chance
+                    else Estimate(math.inf, "")
+                )
+            except RefusedError as refusal:
+                self._objections[algorithm] = str(refusal)
+        return dict(sorted(estimates.items(), key=lambda item: item[1].ms))
+
     def _by_estimate(
         self, rivals: Sequence[Algorithm[P]], *, is_memory_short: bool
     ) -> Decision | None:
         problem, target = self._problem, self._target
-        estimates = dict.fromkeys(rivals, Estimate(0, ""))
-        # An estimate can be slow, and symbolic extents have none.
-        for algorithm in rivals if len(rivals) > 1 and problem.is_static else ():
-            try:
-                estimates[algorithm] = algorithm.estimate(problem, target)
-            except RefusedError as refusal:
-                self._objections[algorithm] = str(refusal)
-                del estimates[algorithm]
-        for algorithm in sorted(estimates, key=lambda each: estimates[each].ms):
+        estimates = self._estimates(rivals)
+        for algorithm in list(estimates):
             try:
                 plan = algorithm.default_plan(problem, target)
                 if is_memory_short and self.baseline in rivals:

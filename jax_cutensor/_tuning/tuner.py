@@ -1,17 +1,15 @@
 """Measures each algorithm on each problem once, and says which was best."""
 
 import concurrent.futures
-import contextlib
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 
-from jax_cutensor import _disk
 from jax_cutensor._algorithms.bench import Bench
 from jax_cutensor._algorithms.plans import (
     Plan,
@@ -21,15 +19,14 @@ from jax_cutensor._algorithms.plans import (
 )
 from jax_cutensor._algorithms.protocol import Algorithm
 from jax_cutensor._algorithms.target import Target
+from jax_cutensor._tuning import progress
 from jax_cutensor._tuning.records import Decision, Record
 from jax_cutensor._tuning.store import Slot
 
 _NOISE = 1.015
-_QUIET_SECONDS = 5.0
 
 _logger = logging.getLogger("jax_cutensor")
 _one_at_a_time = threading.Lock()  # Two measurements at once would spoil each other.
-_seconds_spent = 0.0
 
 Records: TypeAlias = dict[Algorithm[Any], Record]
 
@@ -38,21 +35,21 @@ def measure(
     problem: Problem,
     contenders: Sequence[Algorithm[Any]],
     target: Target,
-    look_ahead: Callable[[], None],
+    position: str,
 ) -> Records:
     """The records of the contenders that have a chance, from the cache if it has them.
 
     Args:
-      look_ahead: it is called before a measurement, to start work for later ones.
+      position: that of the problem in its program, to show as progress.
     """
-    records = _in_turn(problem, contenders, target, look_ahead, needs_plans=False)
+    records = _in_turn(problem, contenders, target, position, needs_plans=False)
     # The first format kept no plan for a loser. It needs one if it would now win.
     best_ms = min(_times(records.values()).values(), default=math.inf)
     margin = _NOISE * target.options.workspace_price
     if any(
         margin * record.ms < best_ms for record in records.values() if not record.plan
     ):
-        return _in_turn(problem, contenders, target, look_ahead, needs_plans=True)
+        return _in_turn(problem, contenders, target, position, needs_plans=True)
     return records
 
 
@@ -60,7 +57,7 @@ def _in_turn(
     problem: Problem,
     contenders: Sequence[Algorithm[Any]],
     target: Target,
-    look_ahead: Callable[[], None],
+    position: str,
     *,
     needs_plans: bool,
 ) -> Records:
@@ -78,9 +75,10 @@ def _in_turn(
             if record is None:
                 if not (leader or algorithm.is_tunable) and algorithm is contenders[-1]:
                     continue  # There is nothing to compare it with.
-                with _one_at_a_time:
+                activity = f"timing {algorithm.name} on pair {position}"
+                with _one_at_a_time, progress.showing(activity):
                     record = slot.load() or _measure(
-                        slot, algorithm, problem, target, leader, look_ahead
+                        slot, algorithm, problem, target, leader
                     )
             if record.plan is not None:
                 algorithm.make_ready(record.plan, problem, target)
@@ -96,14 +94,11 @@ def _ms_to_beat(plan: Plan, ms: float, problem: Problem, target: Target) -> floa
     return ms if needs_little else ms * target.options.workspace_price
 
 
-def prepare(problem: Problem, algorithm: Algorithm[Any], target: Target) -> bool:
-    """Starts what measuring would wait for, and says whether that is still due."""
-    with contextlib.suppress(RefusedError):
-        slot = Slot(algorithm, problem, target)
-        if not (slot.load() or slot.load_loss()):
-            algorithm.prepare(problem, target)
-            return True
-    return False
+def prepare(problem: Problem, algorithm: Algorithm[Any], target: Target) -> None:
+    """Starts what measuring would wait for, unless the cache spares the measuring."""
+    slot = Slot(algorithm, problem, target)
+    if not (slot.load() or slot.load_loss()):
+        algorithm.prepare(problem, target)
 
 
 def verdict(problem: Problem, records: Records, target: Target) -> Decision | None:
@@ -157,7 +152,6 @@ def _measure(
     problem: Problem,
     target: Target,
     leader: tuple[Plan, float] | None,
-    look_ahead: Callable[[], None],
 ) -> Record:
     assert target.gpu is not None
     start, bench = time.perf_counter(), Bench(problem, target.gpu, leader)
@@ -176,7 +170,6 @@ def _measure(
     with bench.skipping(algorithm.name):
         algorithm.prepare(problem, target)
     if not (bench.failure or bench.refusal):
-        look_ahead()
         _logger.info("Tuning %s on %s", problem, algorithm.name)
         # We are in the middle of a lowering. A new thread has none of its state.
         with (
@@ -193,18 +186,7 @@ def _measure(
     else:
         remark = bench.failure or bench.refusal or ""
         record = Record(remark=remark, is_refusal=not bench.lacked_memory)
-    _report(record, time.perf_counter() - start)
-    return slot.save(record, lasting=bench.failure is None)
-
-
-def _report(record: Record, seconds: float) -> None:
-    global _seconds_spent
+    seconds = time.perf_counter() - start
     _logger.info("Found %s in %.2f s", record.plan or record.remark, seconds)
     _logger.debug("Timings in ms: %s", record.timings_ms)
-    if _seconds_spent <= _QUIET_SECONDS < _seconds_spent + seconds:
-        _logger.warning(
-            "jax_cutensor is tuning large contractions, and keeps the results in %s "
-            "for later runs. JAX_CUTENSOR_AUTOTUNE=0 turns this off.",
-            _disk.folder(),
-        )
-    _seconds_spent += seconds
+    return slot.save(record, lasting=bench.failure is None)

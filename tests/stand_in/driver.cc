@@ -23,6 +23,10 @@ struct Event {
 
 using Stream = Counted<live_objects>;
 
+// Work is done as it is captured, so launching its graph only takes as long again.
+using Graph = Event;
+thread_local float capture_began_ms;
+
 struct Kernel {
   void (*launch)(uint32_t blocks, uint32_t threads, uint32_t shared_bytes, void**);
   int device;
@@ -77,6 +81,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int) {
       {13, 66 * 1'980'000},  // Their clock, at which they match an H200's 132.
       {36, 3'201'000},       // The memory's clock,
       {37, 6016},            // and its bus.
+      {38, 60 << 20},        // The L2 cache.
       {75, 9},               // The compute capability,
       {76, 0},               // and its minor part.
       {81, 228 << 10},       // Shared memory for a processor,
@@ -109,6 +114,29 @@ int cuEventElapsedTime(float* ms, Event* start, Event* stop) {
 }
 
 int cuEventDestroy_v2(Event* event) { return Destroy(event, __func__); }
+
+int cuStreamBeginCapture_v2(void*, int) {
+  MAY_FAIL();
+  return capture_began_ms = clock_ms, kOk;
+}
+
+int cuStreamEndCapture(void*, Graph** graph) {
+  MAY_FAIL();
+  return *graph = new Graph{clock_ms - capture_began_ms}, kOk;
+}
+
+int cuGraphInstantiateWithFlags(Graph** executable, const Graph* graph, uint64_t) {
+  MAY_FAIL();
+  return *executable = new Graph(*graph), kOk;
+}
+
+int cuGraphLaunch(const Graph* executable, void*) {
+  MAY_FAIL();
+  return clock_ms += executable->ms, kOk;
+}
+
+int cuGraphDestroy(Graph* graph) { return Destroy(graph, __func__); }
+int cuGraphExecDestroy(Graph* executable) { return Destroy(executable, __func__); }
 
 int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t size, void*) {
   MAY_FAIL();

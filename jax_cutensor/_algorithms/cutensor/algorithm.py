@@ -55,7 +55,7 @@ class Cutensor(OnCutensor[Pair]):
                 raise RefusedError(
                     f"a mode has extent {extent}, and cuTENSOR takes {LONGEST_MODE}"
                 )
-        if objection := traits.why_it_fuses(pair, target):
+        if objection := traits.why_no_library(pair, target):
             return Prospect(Fit.POOR, objection)
         if traits.is_plain(pair):
             return Prospect(Fit.POOR, traits.PLAIN)

@@ -26,7 +26,7 @@ from jax_cutensor._pair import Pair
 
 _OLDEST_CAPABILITY = 80  # It is the first with asynchronous copies.
 # An export holds PTX for the oldest GPU, in the least shared memory that any has.
-_PORTABLE = Hardware(_OLDEST_CAPABILITY, 108, 100 << 10, 1.41e6, 2e9)
+_PORTABLE = Hardware(_OLDEST_CAPABILITY, 108, 100 << 10, 1.41e6, 2e9, 40 << 20)
 
 _LONGEST_TILE = 128  # The side of cuBLAS's largest tiles.
 _SHORTLIST = 7
@@ -72,8 +72,11 @@ class Tiled(Algorithm[Pair]):
         return _candidates(pair, target)[0].plan
 
     def prepare(self, pair: Pair, target: Target) -> None:
-        for plan in _shortlist(pair, target):
-            plan.prefetch(pair)
+        if target.can_measure(pair):
+            for plan in _shortlist(pair, target):
+                plan.prefetch(pair)
+        elif not target.is_imagined:
+            self.default_plan(pair, target).prefetch(pair)
 
     def measure(self, pair: Pair, target: Target, bench: Bench) -> None:
         plans = _shortlist(pair, target)
@@ -118,11 +121,13 @@ def _is_narrow(pair: Pair) -> bool:
     )
 
 
-def candidates(pair: Pair, hardware: Hardware, limit: int | None) -> list[Candidate]:
+def candidates(
+    pair: Pair, hardware: Hardware, limit: int | None, effort: search.Effort
+) -> list[Candidate]:
     """The ways to run the pair within a workspace, from the one that should be best."""
     limits = fitting.Limits(hardware, limit)
     found = search.best_tilings(
-        Product.of(pair), limits, may_use_tensor_cores(pair, hardware)
+        Product.of(pair), limits, may_use_tensor_cores(pair, hardware), effort
     )
     if not found:
         raise RefusedError(
@@ -145,10 +150,11 @@ def may_use_tensor_cores(pair: Pair, hardware: Hardware) -> bool:
 
 def _candidates(pair: Pair, target: Target) -> list[Candidate]:
     hardware, limit = target.hardware, target.options.workspace_limit
+    effort = search.THOROUGH if target.can_measure(pair) else search.QUICK
     if target.knows_hardware:
         if not target.is_imagined:
             _require_compiler(hardware.capability, target)
-        return candidates(pair, hardware, limit)
+        return candidates(pair, hardware, limit, effort)
     if target.gpu is not None:
         raise RefusedError(
             "a kernel is for one model of GPU, and the program has several"
@@ -159,7 +165,7 @@ def _candidates(pair: Pair, target: Target) -> list[Candidate]:
     portable = dataclasses.replace(_PORTABLE, allows_tf32=hardware.allows_tf32)
     return [
         Candidate(Plan(plan.tiling, f"compute_{_OLDEST_CAPABILITY}"), ms)
-        for plan, ms in candidates(pair, portable, limit)
+        for plan, ms in candidates(pair, portable, limit, effort)
     ]
 
 

@@ -6,6 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from jax_cutensor._algorithms.tiled import model
 from jax_cutensor._algorithms.tiled.fitting import Draft, Estimate, Limits, draft
@@ -19,14 +20,21 @@ _MOST_OVERLAP = 1.1
 _MOST_TILES = 2**31 - 1
 _FEW_LINES = 1024  # Bytes.
 
-_BEAM = 4
 _SMALL_VOLUME = 512  # Below it a tile is only a step on the way, so the beam is halved.
-_LAID_OUT = 10  # The drafts that get an exact estimate.
 
 # Times over the least that moving the tensors takes.
 _LIGHT_ARITHMETIC = 0.15
 _NEAR_STREAMING = 1.25
 _SCALAR_EFFICIENCY = 0.6  # The most of their peak that plain multipliers reach.
+
+
+class Effort(NamedTuple):
+    beam: int
+    laid_out: int  # The drafts that get an exact estimate.
+
+
+THOROUGH = Effort(beam=4, laid_out=10)  # For a choice of tilings to time.
+QUICK = Effort(beam=2, laid_out=2)
 
 _FIRST = operator.itemgetter(0)
 _Ranked = tuple[float, Draft]
@@ -74,7 +82,9 @@ def _varied(ranked: Iterable[_Ranked]) -> Iterator[_Ranked]:
             yield cycles, drafted
 
 
-def _grown(product: Product, limits: Limits, on_tensor_cores: bool) -> Iterator[Draft]:
+def _grown(
+    product: Product, limits: Limits, on_tensor_cores: bool, beam: int
+) -> Iterator[Draft]:
     """The tiles that a beam search keeps."""
     seen = set()
     # Tiles compete only with those of about their volume. Those that hold a whole sum
@@ -93,16 +103,18 @@ def _grown(product: Product, limits: Limits, on_tensor_cores: bool) -> Iterator[
         if not levels:
             return
         tiles, level = [], min(levels)
-        beam = _BEAM if 1 << level[0] > _SMALL_VOLUME else _BEAM // 2
-        for _, drafted in itertools.islice(_varied(levels.pop(level)), beam):
+        width = beam if 1 << level[0] > _SMALL_VOLUME else beam // 2
+        for _, drafted in itertools.islice(_varied(levels.pop(level)), width):
             yield drafted
             tiles += _larger_tiles(product, drafted.tile)
 
 
-def drafts(product: Product, limits: Limits, on_tensor_cores: bool) -> list[Draft]:
+def drafts(
+    product: Product, limits: Limits, on_tensor_cores: bool, beam: int
+) -> list[Draft]:
     """Those that may be good, from the likeliest."""
     ranked = []
-    for grown in _grown(product, limits, on_tensor_cores):
+    for grown in _grown(product, limits, on_tensor_cores, beam):
         if math.prod(grown.traffic.tiles) > _MOST_TILES:
             continue
         # Wide copies bypass the nearest cache, so all blocks would queue for `b`.
@@ -120,7 +132,7 @@ def drafts(product: Product, limits: Limits, on_tensor_cores: bool) -> list[Draf
 
 @functools.lru_cache(maxsize=256)
 def best_tilings(
-    product: Product, limits: Limits, may_use_tensor_cores: bool
+    product: Product, limits: Limits, may_use_tensor_cores: bool, effort: Effort
 ) -> tuple[Estimate, ...]:
     """Several with different tiles, from the one that should be fastest."""
     scalar = model.scalar_cycles(product, limits.hardware)
@@ -128,9 +140,12 @@ def best_tilings(
 
     def laid_out(on_tensor_cores: bool) -> list[Estimate]:
         ways = (
-            list(each.exactly()) for each in drafts(product, limits, on_tensor_cores)
+            list(each.exactly())
+            for each in drafts(product, limits, on_tensor_cores, effort.beam)
         )
-        return list(itertools.chain(*itertools.islice(filter(None, ways), _LAID_OUT)))
+        return list(
+            itertools.chain(*itertools.islice(filter(None, ways), effort.laid_out))
+        )
 
     # A search takes a while, so one kind of multiplier is tried only if the other
     # leaves it a chance. Plain ones come first where they have time to spare.
