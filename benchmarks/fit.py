@@ -20,10 +20,10 @@ import scipy.optimize
 from benchmarks import case as cases
 from jax_cutensor import _shim
 from jax_cutensor._algorithms.bench import Bench
+from jax_cutensor._algorithms.kernels.product import Product
 from jax_cutensor._algorithms.plans import RefusedError
 from jax_cutensor._algorithms.tiled import algorithm, model, search
 from jax_cutensor._algorithms.tiled.layout import Layout
-from jax_cutensor._algorithms.tiled.product import Product
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Subscripts
 from jax_cutensor._primitive.definition import to_pair

@@ -1,5 +1,6 @@
 #include "geometry.h"
 
+#include <algorithm>
 #include <cstring>
 #include <iterator>
 #include <span>
@@ -77,10 +78,8 @@ bool Fits(const Geometry& geometry, Role role, uint64_t bytes) {
   return bytes > 0;
 }
 
-}  // namespace
-
-void ValidateGeometry(std::string_view bytes, const Launch::Grid& grid,
-                      const BufferSizes& sizes) {
+void ValidateTiled(std::string_view bytes, const Launch::Grid& grid,
+                   const BufferSizes& sizes) {
   Geometry geometry;
   Require(bytes.size() == sizeof(geometry), "the geometry has the wrong length");
   std::memcpy(&geometry, bytes.data(), sizeof(geometry));
@@ -100,6 +99,59 @@ void ValidateGeometry(std::string_view bytes, const Launch::Grid& grid,
   Require(is_split == (sizes.workspace > 0) && room >= sizes.out,
           "the workspace does not match the partial sums");
   Require(Fits(geometry, kOut, room), "the geometry reaches beyond the result");
+}
+
+// What kernels/direct.cu declares.
+struct Fibres {
+  struct Mode {
+    uint32_t extent, unread[2], strides[3];
+  };
+
+  uint32_t fibres, chunks, mode_count;
+  Mode modes[12];
+  uint32_t short_indices[2][32][3];
+};
+
+static_assert(sizeof(Fibres) == 1068);
+
+// Where the last access to a tensor starts.
+uint64_t Reach(const Fibres& geometry, Role role) {
+  Require(geometry.mode_count <= std::size(geometry.modes), "the geometry is damaged");
+  uint64_t reach = 0;
+  for (const auto& mode : std::span(geometry.modes, geometry.mode_count)) {
+    // Nothing in bounds is this far, and the cap keeps the sum from overflowing.
+    reach +=
+        std::min(uint64_t{mode.extent - 1} * mode.strides[role], uint64_t{1} << 56);
+  }
+  for (const auto& index : geometry.short_indices) {
+    uint32_t furthest = 0;
+    for (const auto& offsets : index) furthest = std::max(furthest, offsets[role]);
+    reach += furthest;
+  }
+  return reach;
+}
+
+void ValidateDirect(std::string_view bytes, const Launch::Grid& grid,
+                    const BufferSizes& sizes) {
+  Fibres geometry;
+  std::memcpy(&geometry, bytes.data(), sizeof(geometry));
+  Require(Reach(geometry, kA) < sizes.a && Reach(geometry, kB) < sizes.b,
+          "the geometry reaches beyond an operand");
+  Require(Reach(geometry, kOut) < sizes.out, "the geometry reaches beyond the result");
+  Require(grid.blocks > 0 && geometry.chunks > 0 && grid.blocks % geometry.chunks == 0,
+          "the geometry is for another number of blocks");
+  bool is_split = geometry.chunks > 1;
+  Require(grid.adding_blocks == (is_split ? sizes.out_elements : 0) &&
+              (!is_split || sizes.workspace / geometry.chunks >= sizes.out),
+          "the workspace does not match the partial sums");
+}
+
+}  // namespace
+
+void ValidateGeometry(std::string_view bytes, const Launch::Grid& grid,
+                      const BufferSizes& sizes) {
+  // The geometries of the two families of kernels differ in length.
+  (bytes.size() == sizeof(Fibres) ? ValidateDirect : ValidateTiled)(bytes, grid, sizes);
 }
 
 }  // namespace jax_cutensor

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cutensor import _shim, contract
-from jax_cutensor._algorithms.tiled import compiler
+from jax_cutensor._algorithms.kernels import compiler
 
 _SUBSCRIPTS = "awsc,wxus->auxc"  # A real operator, applied to a complex state.
 _TOLERANCE = 1e-5

@@ -38,6 +38,11 @@ _RATES = {
 
 _ACHIEVABLE = 0.92  # A little more of either peak than a copy or a product reaches.
 
+# The cache loses its effect between these shares of its size, since it holds much twice.
+_CACHE_FADES = 0.3, 0.9
+
+LAUNCH_MS = 0.0017  # The least that a kernel takes in a CUDA graph, on any GPU.
+
 
 class Work(Protocol):
     """What an estimate needs to know of a contraction."""
@@ -108,6 +113,14 @@ class Hardware:
 
     def memory_ms(self, size: float) -> float:
         return size / (_ACHIEVABLE * self.bytes_per_ms)
+
+    def missed_share(self, size: float) -> float:
+        """The share of a contraction's bytes that the L2 cache does not hold.
+
+        In a program its operands are fresh, so they are still there if they fit.
+        """
+        first, last = (share * self.cache_bytes for share in _CACHE_FADES)
+        return min(1.0, max(0.0, (size - first) / (last - first)))
 
     def operations_ms(self, count: float, rate: float) -> float:
         """`rate` is one of `rates`."""

@@ -10,7 +10,7 @@ import pytest
 
 import jax_cutensor
 from jax_cutensor import _shim
-from jax_cutensor._algorithms.tiled import compiler
+from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._errors import warn_once
 from tests import stand_in
 

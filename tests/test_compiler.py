@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from jax_cutensor import _shim, contract, options
-from jax_cutensor._algorithms.tiled import compiler
+from jax_cutensor._algorithms.kernels import compiler
 from tests.helpers import (
     CARDS,
     H200,
@@ -80,7 +80,7 @@ def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(
 def test_a_process_does_not_wait_at_exit_for_kernels_that_it_never_needed():
     code = """
     import threading, time
-    from jax_cutensor._algorithms.tiled import compiler
+    from jax_cutensor._algorithms.kernels import compiler
     compiler._processors = threading.Semaphore(1)
     compiler._image = lambda *_: (time.sleep(0.5), print("compiled"))
     for variant in range(20):

@@ -11,8 +11,8 @@ import pytest
 
 from jax_cutensor import _disk
 from jax_cutensor._algorithms import xla
+from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._algorithms.target import Target
-from jax_cutensor._algorithms.tiled import compiler
 from jax_cutensor._algorithms.tiled.variant import Variant
 from jax_cutensor._hardware import NOMINAL
 from jax_cutensor._options import Options

@@ -10,9 +10,9 @@ import pytest
 from jax_cutensor import _compat, _shim, contract, explain, options
 from jax_cutensor._algorithms import bench, target
 from jax_cutensor._algorithms.cutensor.algorithm import Cutensor
+from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._algorithms.protocol import Estimate
 from jax_cutensor._algorithms.tiled import algorithm as tiled
-from jax_cutensor._algorithms.tiled import compiler
 from jax_cutensor._algorithms.tiled.plan import Plan
 from jax_cutensor._hardware import Hardware
 from tests.helpers import (

@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 
 from jax_cutensor import _dtypes, _shim, contract, explain, options
+from jax_cutensor._algorithms.kernels import compiler
+from jax_cutensor._algorithms.kernels.product import Product
 from jax_cutensor._algorithms.tiled import algorithm as tiled
-from jax_cutensor._algorithms.tiled import compiler, fitting, launch, search
+from jax_cutensor._algorithms.tiled import fitting, launch, search
 from jax_cutensor._algorithms.tiled.plan import Plan
-from jax_cutensor._algorithms.tiled.product import Product
 from jax_cutensor._algorithms.tiled.tiling import Tiling
 from jax_cutensor._hardware import NOMINAL, Hardware
 from jax_cutensor._pair import Pair, Tensor

@@ -10,8 +10,8 @@ import pytest
 
 from jax_cutensor import contract, explain, options, sparse
 from jax_cutensor._algorithms import target
+from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._algorithms.tiled import algorithm as tiled
-from jax_cutensor._algorithms.tiled import compiler
 from tests.helpers import assert_close, forget, operands, reference
 
 HOSTILE = {

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from benchmarks import case
+from jax_cutensor._algorithms.kernels.product import Product
 from jax_cutensor._algorithms.plans import RefusedError
 from jax_cutensor._algorithms.tiled import algorithm as tiled
 from jax_cutensor._algorithms.tiled import banks
 from jax_cutensor._algorithms.tiled.layout import Layout
-from jax_cutensor._algorithms.tiled.product import Product
 from jax_cutensor._hardware import NOMINAL
 from tests.helpers import H200, best_plan, canonical_pair
 

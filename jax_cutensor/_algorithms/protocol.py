@@ -67,6 +67,10 @@ class Algorithm(abc.ABC, Generic[P]):
         """It is neither measured nor estimated if a rival is faster than this."""
         return target.hardware.floor_ms(problem)
 
+    def fusion_ms(self, problem: P, target: Target) -> float:
+        """How much of its measured time should vanish, once fused with its neighbours."""
+        return 0.0
+
     def prepare(self, problem: P, target: Target) -> None:
         """Starts, in the background, what `measure` or `make_ready` would wait for."""
 

@@ -8,6 +8,7 @@ from jax_cutensor._pair import Pair, Tensor
 # A tensor whose share of the pair's bytes is below this stays in the GPU's caches.
 _MINOR_SHARE = 1 / 16
 _SHORTEST_TILE = 16  # The side of cuBLAS's smallest tiles.
+_LONGEST_TILE = 128
 # NVIDIA's libraries multiply complex64 in TF32 this many times slower than the peak.
 _COMPLEX_TF32_SLOWDOWN = 2.2
 
@@ -25,6 +26,16 @@ def why_it_fuses(pair: Pair, target: Target) -> str | None:
     if not pair.is_matrix_product:
         return "it is a matrix-vector product"
     return None
+
+
+def why_no_kernel(pair: Pair, target: Target) -> str | None:
+    """Why XLA should do at least as well as a kernel of ours."""
+    # XLA runs most of these at the floor, and only a measurement finds the others.
+    if _is_scattered_sum(pair) and target.can_measure(pair):
+        return None
+    if is_plain(pair) and not _is_narrow(pair):
+        return why_it_fuses(pair, target) or PLAIN
+    return why_it_fuses(pair, target)
 
 
 def why_no_library(pair: Pair, target: Target) -> str | None:
@@ -64,6 +75,29 @@ def complex_penalty_ms(pair: Pair, hardware: Hardware) -> float:
         return 0.0
     slow_ms = _COMPLEX_TF32_SLOWDOWN * hardware.arithmetic_ms(pair)
     return max(0.0, slow_ms - hardware.floor_ms(pair))
+
+
+def _is_scattered_sum(pair: Pair) -> bool:
+    """Whether it is a matrix-vector product that XLA cannot read along rows or columns."""
+    if pair.is_matrix_product or not pair.summed_modes:
+        return False
+    small, large = sorted((pair.lhs, pair.rhs), key=lambda tensor: tensor.size)
+    shared = "".join(mode for mode in large.modes if mode in small.modes)
+    summed = "".join(mode for mode in shared if mode not in pair.out.modes)
+    in_small = "".join(mode for mode in small.modes if mode in shared)
+    return shared != in_small or summed not in large.modes
+
+
+def _is_narrow(pair: Pair) -> bool:
+    """Whether cuBLAS gets a small tensor, and a side shorter than its larger tiles.
+
+    XLA tunes kernels of its own for such shapes, but only in real types under 64 bits.
+    """
+    return (
+        pair.product_dtype.itemsize >= 8
+        and len(major_tensors(pair)) < 3
+        and min(sides(pair)) < _LONGEST_TILE
+    )
 
 
 def is_plain(pair: Pair) -> bool:

@@ -13,7 +13,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from jax_cutensor import _dtypes
-from jax_cutensor._algorithms import traits
+from jax_cutensor._algorithms import modest_dots, traits
 from jax_cutensor._algorithms.bench import Bench
 from jax_cutensor._algorithms.protocol import Algorithm, Estimate, Fit, Prospect
 from jax_cutensor._algorithms.target import Target
@@ -87,7 +87,7 @@ class Xla(Algorithm[Pair]):
 
     def estimate(self, pair: Pair, target: Target) -> Estimate:
         if target.is_modest(pair):
-            return _modest_estimate(pair, target.hardware)
+            return modest_dots.estimate(pair, copied_bytes(pair), target.hardware)
         hardware, bound = target.hardware, self.bound_ms(pair, target)
         floor = hardware.floor_ms(pair)
         reason = "XLA would spend time on copies" if bound > floor else "XLA cannot"
@@ -114,27 +114,19 @@ class Xla(Algorithm[Pair]):
         moved = copied_bytes(pair) * (3 if pair.is_mixed else 4) // 2
         return target.hardware.memory_ms(moved) + target.hardware.floor_ms(pair)
 
+    def fusion_ms(self, pair: Pair, target: Target) -> float:
+        """Only a loop can take in its operands' producers, and so save reading them."""
+        return 0.0 if pair.is_matrix_product else target.hardware.floor_ms(pair) / 2
+
     def measure(self, pair: Pair, target: Target, bench: Bench) -> None:
         # XLA's tuning takes a second or two, and does nothing for broad float64 pairs.
         rows, columns, terms = traits.sides(pair)
         is_broad = min(rows, columns, terms) >= 128 and rows * columns >= 1 << 20
         is_settled = is_broad and pair.product_dtype == _dtypes.FLOAT64
-        bench.race(Plan(), tune_xla=not is_settled)
+        bench.race(Plan(fuse=not pair.is_matrix_product), tune_xla=not is_settled)
 
     def environment(self, target: Target) -> str:
         return jaxlib_version()
-
-
-def _modest_estimate(pair, hardware):
-    copied = copied_bytes(pair)
-    ms = 0.003 + (0.002 + 2 * copied / 3e9) * bool(copied)
-    m, n, k = traits.sides(pair)
-    pad = lambda x, t: max(x, t) / x
-    waste = pad(m, 32) * pad(n, 32) * pad(k, 8)
-    ms += max(pair.bytes / 3e9, 1.5 * waste * hardware.arithmetic_ms(pair))
-    if traits.starves_cublas(pair):
-        ms *= 2
-    return Estimate(0.85 * ms, "x")
 
 
 @functools.cache

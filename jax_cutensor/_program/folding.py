@@ -147,7 +147,8 @@ def _terms(dot: JaxprEqn) -> tuple[_Term, _Term, _Term]:
 def _spelling_of(dot: JaxprEqn) -> Spelling:
     lhs, rhs, _ = (term.modes for term in _terms(dot))
     (summed, _), (batch, _) = dot.params["dimension_numbers"]
-    return Spelling(lhs, rhs, *("".join(lhs[i] for i in x) for x in (batch, summed)))
+    batch, summed = ("".join(lhs[axis] for axis in axes) for axes in (batch, summed))
+    return Spelling(lhs, rhs, batch, summed)
 
 
 def _source(operand: _Term, views: dict[Var, JaxprEqn]) -> _Term:

@@ -132,17 +132,14 @@ class Contest(Generic[P]):
         problem, target = self._problem, self._target
         if len(rivals) == 1 or not problem.is_static:  # Symbolic extents have none.
             return dict.fromkeys(rivals, Estimate(0, ""))
-        # An estimate can be slow, so a rival that cannot beat the baseline gets none.
-        estimates, to_beat = {}, math.inf
-        if self.baseline in rivals:
-            to_beat = self.baseline.estimate(problem, target).ms
-        for algorithm in rivals:
+        estimates: dict[Algorithm[P], Estimate] = {}
+        for algorithm in sorted(rivals, key=lambda each: not each.is_baseline):
+            to_beat = min((each.ms for each in estimates.values()), default=math.inf)
             try:
-                bound = algorithm.bound_ms(problem, target)
-                has_a_chance = algorithm.is_baseline or bound < to_beat
+                # An estimate can be slow, so a rival that has no chance gets none.
                 estimates[algorithm] = (
                     algorithm.estimate(problem, target)
-                    if has_a_chance
+                    if algorithm.bound_ms(problem, target) < to_beat
                     else Estimate(math.inf, "")
                 )
             except RefusedError as refusal:
@@ -166,6 +163,8 @@ class Contest(Generic[P]):
                 continue
             if algorithm is self.baseline:
                 hope = "only a measurement could favour another route"
+                if problem.is_static and target.is_modest(problem):
+                    hope = "no other route should be faster"
                 reasons = [hope * (len(estimates) > 1), self.objections()]
                 reason = "; ".join(filter(None, reasons))
             elif theirs := estimates.get(self.baseline):

@@ -1,6 +1,7 @@
 """Measures each algorithm on each problem once, and says which was best."""
 
 import concurrent.futures
+import dataclasses
 import logging
 import math
 import threading
@@ -109,7 +110,9 @@ def verdict(problem: Problem, records: Records, target: Target) -> Decision | No
     for algorithm, baseline in records.items():
         if not (algorithm.is_baseline and baseline.plan):
             continue
-        if not (plan and _beats(plan, others[plan], baseline, problem, target)):
+        fused_ms = baseline.ms - algorithm.fusion_ms(problem, target)
+        fused = dataclasses.replace(baseline, ms=fused_ms)
+        if not (plan and _beats(plan, others[plan], fused, problem, target)):
             plan, reason = baseline.plan, "its rivals measured little faster, if at all"
         elif plan and others[plan] < baseline.ms:
             reason = f"it measured faster than {algorithm.name}"

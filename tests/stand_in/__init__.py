@@ -22,7 +22,7 @@ from jax.interpreters import mlir
 
 from jax_cutensor import _shim
 from jax_cutensor._algorithms import emulation
-from jax_cutensor._algorithms.tiled import compiler
+from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._primitive import lowering
 from jax_cutensor._primitive.definition import contract_p
 from jax_cutensor.sparse import _lowering
@@ -109,7 +109,7 @@ def _host_image(variant, architecture):
     flags = ["-std=c++20", "-shared", "-fPIC", "-fvisibility-inlines-hidden"]
     flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
     flags += ["-fno-gnu-unique", "-Wl,-Bsymbolic"]  # Variants share their names.
-    flags += [f"-D{name}={value}" for name, value in variant.macros().items()]
+    flags += [*compiler.definitions(variant), f'-DSOURCE="{variant.source}"']
     subprocess.run([_CXX, *flags, folder / "launch.cc", "-o", path], check=True)
     return os.fsencode(path)
 

@@ -4,31 +4,33 @@ import collections
 import dataclasses
 from typing import Any, NamedTuple
 
-from jax_cutensor import _dtypes, _precision
+from jax_cutensor import _dtypes
 from jax_cutensor._algorithms import traits
 from jax_cutensor._algorithms.bench import Bench
-from jax_cutensor._algorithms.plans import RefusedError, UnavailableError
+from jax_cutensor._algorithms.kernels.algorithm import (
+    OLDEST_CAPABILITY,
+    Kernels,
+    require_compiler,
+    require_served,
+)
+from jax_cutensor._algorithms.kernels.product import Product
+from jax_cutensor._algorithms.plans import RefusedError
 from jax_cutensor._algorithms.protocol import (
-    Algorithm,
     Estimate,
     Fit,
     Prospect,
-    require_custom_calls,
 )
 from jax_cutensor._algorithms.target import Target
-from jax_cutensor._algorithms.tiled import compiler, fitting, model, search
+from jax_cutensor._algorithms.tiled import fitting, model, search
 from jax_cutensor._algorithms.tiled.plan import Plan
-from jax_cutensor._algorithms.tiled.product import Product
 from jax_cutensor._algorithms.tiled.tiling import Tiling
-from jax_cutensor._errors import warn_once
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair
 
-_OLDEST_CAPABILITY = 80  # It is the first with asynchronous copies.
 # An export holds PTX for the oldest GPU, in the least shared memory that any has.
-_PORTABLE = Hardware(_OLDEST_CAPABILITY, 108, 100 << 10, 1.41e6, 2e9, 40 << 20)
+_PORTABLE = Hardware(OLDEST_CAPABILITY, 108, 100 << 10, 1.41e6, 2e9, 40 << 20)
 
-_LONGEST_TILE = 128  # The side of cuBLAS's largest tiles.
+_BEST_TILINGS = 1.1  # Times the floor. They seldom come nearer.
 _SHORTLIST = 7
 _NO_CHANCE = 1.3  # Times the best estimate.
 _HOPELESS = 5.0  # Times the floor, by the cost model. Other algorithms then do better.
@@ -39,24 +41,14 @@ class Candidate(NamedTuple):
     ms: float  # The cost model's estimate.
 
 
-class Tiled(Algorithm[Pair]):
+class Tiled(Kernels):
     name = "the kernels"
-    route = "kernel"
     plan_type = Plan
     is_tunable = True
 
     def prospect(self, pair: Pair, target: Target) -> Prospect:
-        require_custom_calls(target)
-        if not pair.is_static:
-            raise RefusedError("its extents are symbolic")
-        if pair.precision not in _precision.SERVED:
-            raise RefusedError(
-                f"no kernel has an equivalent of precision={pair.precision}"
-            )
-        hardware = target.hardware
-        objection = traits.why_it_fuses(pair, target)
-        if not objection and traits.is_plain(pair) and not _is_narrow(pair):
-            objection = traits.PLAIN
+        require_served(pair, target)
+        hardware, objection = target.hardware, traits.why_no_kernel(pair, target)
         # Where arithmetic is the limit, NVIDIA's own kernels do better.
         is_heavy = hardware.arithmetic_ms(pair) > 2 * hardware.memory_ms(pair.bytes)
         if is_heavy or target.is_small(pair):
@@ -71,12 +63,14 @@ class Tiled(Algorithm[Pair]):
     def default_plan(self, pair: Pair, target: Target) -> Plan:
         return _candidates(pair, target)[0].plan
 
-    def prepare(self, pair: Pair, target: Target) -> None:
-        if target.can_measure(pair):
-            for plan in _shortlist(pair, target):
-                plan.prefetch(pair)
-        elif not target.is_imagined:
-            self.default_plan(pair, target).prefetch(pair)
+    def bound_ms(self, pair: Pair, target: Target) -> float:
+        hardware = target.hardware
+        if target.is_modest(pair):
+            return model.least_ms(Product.of(pair), hardware)
+        return _BEST_TILINGS * hardware.floor_ms(pair)
+
+    def shortlist(self, pair: Pair, target: Target) -> list[Plan]:
+        return _shortlist(pair, target)
 
     def measure(self, pair: Pair, target: Target, bench: Bench) -> None:
         plans = _shortlist(pair, target)
@@ -91,11 +85,6 @@ class Tiled(Algorithm[Pair]):
             ):
                 bench.time(dataclasses.replace(best, tiling=tiling))
 
-    def make_ready(self, plan: Plan, pair: Pair, target: Target) -> None:
-        # A kernel that was chosen is usually on disk, and then NVRTC is not loaded.
-        if not target.is_imagined:
-            plan.image(pair)
-
     def restore(self, fields: dict[str, Any]) -> Plan:
         tiling: dict[str, Any] = {
             name: tuple(value) if isinstance(value, list) else value
@@ -107,18 +96,6 @@ class Tiled(Algorithm[Pair]):
         """The first took float64 to be as fast as on Hopper, and had no A100 cores."""
         is_affected = pair.width == _dtypes.FLOAT64 and target.hardware.capability != 90
         return 2 if is_affected else 1
-
-
-def _is_narrow(pair: Pair) -> bool:
-    """Whether cuBLAS gets a small tensor, and a side shorter than its larger tiles.
-
-    XLA tunes kernels of its own for such shapes, but only in real types under 64 bits.
-    """
-    return (
-        pair.product_dtype.itemsize >= 8
-        and len(traits.major_tensors(pair)) < 3
-        and min(traits.sides(pair)) < _LONGEST_TILE
-    )
 
 
 def candidates(
@@ -152,8 +129,7 @@ def _candidates(pair: Pair, target: Target) -> list[Candidate]:
     hardware, limit = target.hardware, target.options.workspace_limit
     effort = search.THOROUGH if target.can_measure(pair) else search.QUICK
     if target.knows_hardware:
-        if not target.is_imagined:
-            _require_compiler(hardware.capability, target)
+        require_compiler(hardware.capability, target)
         return candidates(pair, hardware, limit, effort)
     if target.gpu is not None:
         raise RefusedError(
@@ -161,24 +137,12 @@ def _candidates(pair: Pair, target: Target) -> list[Candidate]:
         )
     if target.options.route == "auto":
         raise RefusedError("a kernel would tie the program to one model of GPU")
-    _require_compiler(_OLDEST_CAPABILITY, target)
+    require_compiler(OLDEST_CAPABILITY, target)
     portable = dataclasses.replace(_PORTABLE, allows_tf32=hardware.allows_tf32)
     return [
-        Candidate(Plan(plan.tiling, f"compute_{_OLDEST_CAPABILITY}"), ms)
+        Candidate(Plan(plan.tiling, f"compute_{OLDEST_CAPABILITY}"), ms)
         for plan, ms in candidates(pair, portable, limit, effort)
     ]
-
-
-def _require_compiler(capability: int, target: Target) -> None:
-    if capability < _OLDEST_CAPABILITY:
-        raise RefusedError("the kernels need a GPU of compute capability 8.0 or later")
-    try:
-        if not compiler.knows(capability):
-            raise UnavailableError(f"NVRTC {compiler.version()} is older than this GPU")
-    except compiler.MissingNvrtcError as error:
-        if not target.is_alone and target.options.route == "auto":
-            warn_once(f"{error}. Every process of a job needs the same installation.")
-        raise UnavailableError(str(error)) from None
 
 
 def _shortlist(pair: Pair, target: Target) -> list[Plan]:

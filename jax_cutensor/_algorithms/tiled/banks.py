@@ -4,7 +4,7 @@ import collections
 import math
 from collections.abc import Mapping, Sequence
 
-from jax_cutensor._algorithms.tiled.product import Tile
+from jax_cutensor._algorithms.kernels.product import Tile
 
 _BANKS, _BANK_BYTES = 32, 4
 _LINE_BYTES = _BANKS * _BANK_BYTES

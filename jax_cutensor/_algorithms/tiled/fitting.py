@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from jax_cutensor._algorithms.kernels.product import Product, Tile
 from jax_cutensor._algorithms.tiled import geometry, model
 from jax_cutensor._algorithms.tiled.layout import Footprint, Layout
-from jax_cutensor._algorithms.tiled.product import Product, Tile
 from jax_cutensor._algorithms.tiled.sharing import Lanes, Share, best_share
 from jax_cutensor._algorithms.tiled.tiling import Tiling
 from jax_cutensor._hardware import Hardware

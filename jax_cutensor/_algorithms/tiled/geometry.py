@@ -5,7 +5,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jax_cutensor._algorithms.tiled.product import Tile
+from jax_cutensor._algorithms.kernels.product import Tile
 from jax_cutensor._integers import ceil_div
 
 # Beyond it, multiplying by a reciprocal may not divide exactly.

@@ -2,31 +2,17 @@
 
 import functools
 import math
-from typing import NamedTuple
 
+from jax_cutensor._algorithms.kernels.plan import Grid, Launch
+from jax_cutensor._algorithms.kernels.product import COLUMNS, ROWS, TERMS, Product
 from jax_cutensor._algorithms.tiled import geometry
 from jax_cutensor._algorithms.tiled.layout import OUT, A, B, Layout
-from jax_cutensor._algorithms.tiled.product import COLUMNS, ROWS, TERMS, Product
 from jax_cutensor._algorithms.tiled.tiling import Tiling
 from jax_cutensor._algorithms.tiled.variant import Variant
 from jax_cutensor._integers import ceil_div
 
 _PARTIALS_PER_THREAD = 8
 _NARROW_REACH = 2**32  # Bytes from the origin of a tile.
-
-
-class Grid(NamedTuple):
-    blocks: int
-    adding_blocks: int  # Of the second kernel, which adds partial sums, or 0.
-    threads: int
-    shared_bytes: int
-
-
-class Launch(NamedTuple):
-    variant: Variant
-    geometry: bytes
-    grid: Grid
-    workspace_bytes: int
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,24 +3,25 @@
 import math
 from typing import NamedTuple
 
-from jax_cutensor._algorithms.tiled import banks
-from jax_cutensor._algorithms.tiled.product import (
+from jax_cutensor._algorithms.kernels.product import (
     BATCH,
     COLUMNS,
     ROWS,
+    SECTOR_BYTES,
     TERMS,
+    WARP,
     WIDEST_ACCESS,
     Product,
     Sides,
     run_of,
     strides_of,
 )
-from jax_cutensor._algorithms.tiled.sharing import WARP, Lanes, share_of
+from jax_cutensor._algorithms.tiled import banks
+from jax_cutensor._algorithms.tiled.sharing import Lanes, share_of
 from jax_cutensor._algorithms.tiled.tiling import Tiling
 from jax_cutensor._integers import round_up
 
 TERM_BYTES = 8  # An entry of the table of terms.
-SECTOR_BYTES = 32  # The least that the GPU reads or writes.
 
 A, B, OUT = range(3)
 

@@ -7,16 +7,10 @@ changes little between GPUs, and `python -m benchmarks.fit` fits it to timings.
 import math
 from typing import NamedTuple
 
-from jax_cutensor._algorithms.tiled.layout import (
-    OUT,
+from jax_cutensor._algorithms.kernels.product import (
     SECTOR_BYTES,
-    TERM_BYTES,
-    A,
-    B,
-    Footprint,
-)
-from jax_cutensor._algorithms.tiled.product import (
     TERMS,
+    WARP,
     Product,
     Run,
     Sides,
@@ -24,7 +18,14 @@ from jax_cutensor._algorithms.tiled.product import (
     Widths,
     run_of,
 )
-from jax_cutensor._algorithms.tiled.sharing import WARP, Lanes, Share
+from jax_cutensor._algorithms.tiled.layout import (
+    OUT,
+    TERM_BYTES,
+    A,
+    B,
+    Footprint,
+)
+from jax_cutensor._algorithms.tiled.sharing import Lanes, Share
 from jax_cutensor._algorithms.tiled.tiling import Tiling
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._integers import ceil_div
@@ -42,43 +43,46 @@ class Constants(NamedTuple):
     write_share: float = 0.854
 
     # Bytes that one processor moves in a cycle.
-    cache_read_rate: float = 22.1
-    cache_write_rate: float = 59.1
+    cache_read_rate: float = 21.0
+    cache_write_rate: float = 36.6
 
     # Bytes that it costs to start a run in memory, or to start it within a sector.
-    read_run: float = 15.0
-    write_run: float = 23.0
-    unaligned_write: float = 310.0
+    read_run: float = 14.6
+    write_run: float = 47.9
+    unaligned_write: float = 336.0
 
     # Cycles.
-    memory_latency: float = 1500.0
-    step_latency: float = 820.0
-    round_latency: float = 84.0
-    staging_latency: float = 530.0
-    block_latency: float = 1800.0
-    single_step_latency: float = 2900.0
-    second_kernel: float = 11000.0
-    line_cycles: float = 1.0  # For each line of the cache that a store touches.
-    request_cycles: float = 2.2  # For each of a warp's copies.
+    launch: float = 4600.0
+    offset_latency: float = 8.83  # For each mode of a tile.
+    memory_latency: float = 725.0
+    step_latency: float = 434.0
+    round_latency: float = 48.8
+    staging_latency: float = 54.3
+    block_latency: float = 672.0
+    single_step_latency: float = 121.0
+    second_kernel: float = 5420.0
+    line_cycles: float = 0.622  # For each line of the cache that a store touches.
+    request_cycles: float = 3.59  # For each of a warp's copies.
 
-    start_instructions: float = 220.0
-    offset_instructions: float = 6.2  # For each mode of a tile.
-    step_instructions: float = 92.0
-    store_instructions: float = 15.0
+    start_instructions: float = 274.0
+    offset_instructions: float = 4.57  # For each mode of a tile.
+    step_instructions: float = 151.0
+    store_instructions: float = 26.2
 
     # Factors on what is counted.
-    arithmetic_cost: float = 1.4
-    shared_cost: float = 0.99
-    issue_cost: float = 0.2
-    serial_cost: float = 0.48
-    part_sector_cost: float = 1.1
+    arithmetic_cost: float = 1.52
+    shared_cost: float = 1.1
+    issue_cost: float = 0.587
+    ramp: float = 0.231
+    serial_cost: float = 0.469
+    part_sector_cost: float = 0.885
     scalar_drag: float = (
-        0.15  # Plain multipliers were seen to slow memory as they work.
+        0.11  # Plain multipliers were seen to slow memory as they work.
     )
 
     # Memory is slower under blocks that take many tiles, and more so in few waves.
-    drift: float = 0.12
-    imbalance: float = 0.039
+    drift: float = 0.0689
+    imbalance: float = 0.0313
 
     overlap: float = 4.0  # The norm in which the times of different units add up.
 
@@ -168,6 +172,16 @@ def streaming_cycles(product: Product, hardware: Hardware) -> float:
     return (read + written) / (_bandwidth(hardware) * hardware.processors)
 
 
+def least_ms(product: Product, hardware: Hardware) -> float:
+    """Estimates are seldom below this, for tensors that may lie in the L2 cache."""
+    read = (product.a.bytes + product.b.bytes) / FITTED.cache_read_rate
+    cache = (read + product.out.bytes / FITTED.cache_write_rate) / hardware.processors
+    memory = hardware.missed_share(product.bytes) * streaming_cycles(product, hardware)
+    is_split = product.out.size < hardware.processors
+    launches = FITTED.launch + is_split * FITTED.second_kernel
+    return milliseconds(launches + math.hypot(cache, memory), hardware)
+
+
 def scalar_cycles(product: Product, hardware: Hardware) -> float:
     """The least that the products take, without tensor cores."""
     warps = math.prod(product.extents.values()) * product.widths.products / WARP
@@ -226,6 +240,7 @@ class Costs:
             self._memory += (
                 self._fit.part_sector_cost * parts * product.out.bytes / self._read_rate
             )
+        self._missed = hardware.missed_share(product.bytes)
         self._step, self._flush, self._start = (
             self._of_step(),
             self._of_flush(),
@@ -299,7 +314,7 @@ class Costs:
             issue=self._warps
             * (self._fit.start_instructions + self._fit.offset_instructions * offsets)
             / 4,
-            latency=resident,
+            latency=resident + self._fit.offset_latency * offsets,
         )
 
     def cycles(self, together: int, stages: int, chunks: int) -> float:
@@ -337,7 +352,7 @@ class Costs:
         crowding = uneven * math.ceil(blocks / processors) * processors / blocks
         drag = (not tiling.on_tensor_cores) * self._fit.scalar_drag * arithmetic
         times = (
-            self._memory * (1 + drift) + partials + drag,
+            (self._memory * (1 + drift) + partials + drag) * self._missed,
             cache,
             crowding * arithmetic,
             crowding * shared,
@@ -353,7 +368,8 @@ class Costs:
             * (self._footprint.stage_bytes + traffic.bytes[OUT])
             / self._read_rate
         )
-        return total / processors + ramp + tiling.is_split * self._fit.second_kernel
+        launches = self._fit.launch + tiling.is_split * self._fit.second_kernel
+        return total / processors + self._fit.ramp * ramp + launches
 
     def _memory_cycles(self, product: Product) -> float:
         """Each tensor is moved once. A second reading is taken to hit the cache."""

@@ -8,10 +8,10 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from jax_cutensor._algorithms.kernels.product import WIDEST_ACCESS, Product, Tile
 from jax_cutensor._algorithms.tiled import model
 from jax_cutensor._algorithms.tiled.fitting import Draft, Estimate, Limits, draft
 from jax_cutensor._algorithms.tiled.layout import B
-from jax_cutensor._algorithms.tiled.product import WIDEST_ACCESS, Product, Tile
 from jax_cutensor._integers import ceil_div, round_up
 
 _THREADS = (128, 256)

@@ -5,10 +5,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax_cutensor._algorithms.tiled.product import Sides, Widths
+from jax_cutensor._algorithms.kernels.product import WARP, Sides, Widths
 from jax_cutensor._integers import ceil_div
 
-WARP = 32
 _MOST_SUM_REGISTERS = 112
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jax_cutensor._algorithms.tiled.product import Product, Sides, Tile
+from jax_cutensor._algorithms.kernels.product import Product, Sides, Tile
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,8 +27,6 @@ class Variant(NamedTuple):
     is_split: bool
     has_wide_offsets: bool
 
-    def macros(self) -> dict[str, str | int]:
-        return {
-            name.upper(): int(value) if isinstance(value, bool) else value
-            for name, value in self._asdict().items()
-        }
+    @property
+    def source(self) -> str:
+        return "contract.cu"

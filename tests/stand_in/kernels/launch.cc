@@ -2,7 +2,7 @@
 
 #include <pthread.h>
 
-#include "contract.cu"
+#include SOURCE
 
 namespace emulation {
 namespace {

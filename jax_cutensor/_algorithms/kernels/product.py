@@ -14,6 +14,8 @@ from jax_cutensor._pair import Pair, Tensor
 Tile = Mapping[str, int]
 
 WIDEST_ACCESS = 16  # Bytes. Also all the alignment that XLA promises.
+SECTOR_BYTES = 32  # The least that the GPU reads or writes.
+WARP = 32
 
 
 class Sides(NamedTuple):
@@ -64,6 +66,10 @@ class Product:
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.a, self.b, self.out
+
+    @property
+    def bytes(self) -> int:
+        return sum(tensor.bytes for tensor in self.tensors)
 
     @functools.cached_property
     def extents(self) -> dict[str, int]:

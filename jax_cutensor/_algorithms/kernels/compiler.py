@@ -12,13 +12,11 @@ import threading
 import time
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from jax_cutensor import _disk, _shim
-from jax_cutensor._algorithms.tiled.variant import Variant
 from jax_cutensor._errors import first_line
 
-_MAIN_SOURCE = "contract.cu"
 _SHELF = _disk.Shelf("kernels", most_files=4096)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -34,6 +32,22 @@ _locks: "weakref.WeakValueDictionary[object, threading.Lock]" = (
 
 class MissingNvrtcError(RuntimeError):
     """There is no usable NVRTC."""
+
+
+class Variant(Protocol):
+    """What a kernel is compiled for: a named tuple, whose fields become macros."""
+
+    @property
+    def source(self) -> str: ...
+    def _asdict(self) -> dict[str, Any]: ...
+    def __hash__(self) -> int: ...
+
+
+def definitions(variant: Variant) -> list[str]:
+    return [
+        f"-D{name.upper()}={int(value) if isinstance(value, bool) else value}"
+        for name, value in variant._asdict().items()
+    ]
 
 
 @functools.cache
@@ -115,11 +129,11 @@ def image(variant: Variant, architecture: str) -> bytes:
 def _image(variant: Variant, architecture: str) -> bytes:
     options = [f"--gpu-architecture={architecture}", "--std=c++17"]
     options.append("--device-as-default-execution-space")
-    options += [f"-D{name}={value}" for name, value in variant.macros().items()]
+    options += definitions(variant)
     is_cubin = architecture.startswith("sm_")
     # Any driver of one major version loads a cubin, so finding one needs no NVRTC.
     maker = _shim.cuda_version() if is_cubin else version()
-    key = hashlib.sha256(repr((maker, options, sources())).encode())
+    key = hashlib.sha256(repr((maker, variant.source, options, sources())).encode())
     path = _SHELF.path(key.hexdigest())
 
     def checksum(content: bytes) -> bytes:
@@ -130,19 +144,19 @@ def _image(variant: Variant, architecture: str) -> bytes:
         return stored[_CHECKSUM_BYTES:]
 
     began = time.perf_counter()
-    compiled = _compile(options, "CUBIN" if is_cubin else "PTX")
+    compiled = _compile(variant.source, options, "CUBIN" if is_cubin else "PTX")
     _logger.debug("Compiled %s in %.2f s", variant, time.perf_counter() - began)
     _SHELF.write(path, checksum(compiled) + compiled)
     return compiled
 
 
-def _compile(options: list[str], kind: str) -> bytes:
+def _compile(source: str, options: list[str], kind: str) -> bytes:
     # Or it lifts the whole process's limit, which a child started meanwhile inherits.
     options = [*options, "--modify-stack-limit=false"]
     if _call("nvrtcVersion") >= [12, 9]:
         options.append("--no-cache")  # Its own would repeat ours, and start the driver.
     headers = {name.encode(): text for name, text in sources().items()}
-    name = _MAIN_SOURCE.encode()
+    name = source.encode()
     main = headers.pop(name)
     (program,) = _call(
         "nvrtcCreateProgram", main, name, len(headers), [*headers.values()], [*headers]

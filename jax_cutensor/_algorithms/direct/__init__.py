@@ -1,0 +1,1 @@
+"""Our kernels for thin pairs, which go from memory to registers with no tile."""

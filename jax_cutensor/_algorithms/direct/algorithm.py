@@ -1,0 +1,168 @@
+"""Which pairs are thin, and how long the direct kernels should take on them."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+
+from jax_cutensor._algorithms import traits
+from jax_cutensor._algorithms.bench import Bench
+from jax_cutensor._algorithms.direct import launch
+from jax_cutensor._algorithms.direct.launch import THREADS, Plan
+from jax_cutensor._algorithms.kernels.algorithm import (
+    Kernels,
+    require_compiler,
+    require_served,
+)
+from jax_cutensor._algorithms.kernels.product import (
+    BATCH,
+    ROWS,
+    SECTOR_BYTES,
+    TERMS,
+    WARP,
+    WIDEST_ACCESS,
+    Product,
+)
+from jax_cutensor._algorithms.protocol import Estimate, Fit, Prospect
+from jax_cutensor._algorithms.target import Target
+from jax_cutensor._hardware import LAUNCH_MS, Hardware
+from jax_cutensor._integers import ceil_div
+from jax_cutensor._pair import Pair
+
+_REACH = 2**32  # Offsets have 32 bits.
+_MOST_REGISTERS = 64  # For a thread's fibres, and as many again for its sums.
+_LARGEST_OPERATOR = 256  # Entries.
+_LONGEST_FLOAT32_SUM = 2048  # Additions in series, beyond which rounding adds up.
+_NEAR_THE_FLOOR = 1.5
+
+
+class Direct(Kernels):
+    name = "the direct kernels"
+    plan_type = Plan
+
+    def prospect(self, pair: Pair, target: Target) -> Prospect | None:
+        require_served(pair, target)
+        if not (target.knows_hardware and (ranked := _ranked(pair, target))):
+            return None
+        floor_ms = target.hardware.floor_ms(pair)
+        if not target.is_modest(pair) and ranked[0][0] > _NEAR_THE_FLOOR * floor_ms:
+            return None  # Tiles would put its accesses in order.
+        objection = traits.why_no_kernel(pair, target)
+        if target.is_small(pair):
+            return Prospect(Fit.BAD, objection or "")
+        return Prospect(Fit.POOR, objection) if objection else Prospect()
+
+    def estimate(self, pair: Pair, target: Target) -> Estimate:
+        ms, _ = _ranked(pair, target)[0]
+        return Estimate(ms, f"a kernel should take {ms:.2g} ms")
+
+    def default_plan(self, pair: Pair, target: Target) -> Plan:
+        return self.shortlist(pair, target)[0]
+
+    def shortlist(self, pair: Pair, target: Target) -> list[Plan]:
+        require_compiler(target.hardware.capability, target)
+        return [plan for _, plan in _ranked(pair, target)[:1]]
+
+    def measure(self, pair: Pair, target: Target, bench: Bench) -> None:
+        plan = self.default_plan(pair, target)
+        bench.allocate(pair.tensors, plan.workspace(pair))
+        bench.time(plan)
+
+
+def _ranked(pair: Pair, target: Target) -> list[tuple[float, Plan]]:
+    return ranked(Product.of(pair), target.hardware, target.options.workspace_limit)
+
+
+@functools.lru_cache(maxsize=1024)
+def ranked(
+    product: Product, hardware: Hardware, limit: int | None
+) -> list[tuple[float, Plan]]:
+    """The plans within a workspace, with their estimates, from the least."""
+    if max(tensor.bytes for tensor in product.tensors) >= _REACH:
+        return []
+    plans = dict.fromkeys(_plans(product, hardware, limit))
+    estimates = [(_milliseconds(product, plan, hardware), plan) for plan in plans]
+    return sorted(estimates, key=lambda estimate: estimate[0])
+
+
+def _plans(product: Product, hardware: Hardware, limit: int | None) -> Iterator[Plan]:
+    a, b, out = product.tensors
+    sides, widths = product.sides(product.extents), product.widths
+    architecture = f"sm_{hardware.capability}"
+
+    def layouts(is_sum: bool, registers: int) -> Iterator[Plan]:
+        streamed = (a, b) if is_sum else (a, out)
+        kinds = (TERMS,) if is_sum else (ROWS, BATCH)
+        for tensor in streamed:
+            order = "".join(m for m in tensor.modes[::-1] if product.kinds[m] in kinds)
+            whole = order + is_sum * product.modes(a, BATCH)
+            if not order or len(whole) > launch.MOST_LONG_MODES:
+                continue
+            width = 1
+            is_innermost = all(t.modes.endswith(order[0]) for t in streamed)
+            if is_innermost and product.kinds[order[0]] != BATCH:
+                widest = WIDEST_ACCESS // max(t.dtype.itemsize for t in streamed)
+                width = math.gcd(widest, product.extents[order[0]])
+            while width > 1 and width * registers > _MOST_REGISTERS:
+                width //= 2
+            if registers <= _MOST_REGISTERS:
+                yield Plan(is_sum, whole, width, 1, architecture)
+
+    longest = launch.LONGEST_SHORT_INDEX
+    if (
+        max(sides.terms, sides.columns) <= longest
+        and sides.terms * sides.columns <= _LARGEST_OPERATOR
+    ):
+        yield from layouts(False, sides.terms * widths.a)
+    if (
+        max(sides.rows, sides.columns) <= longest
+        and sides.rows * sides.columns * widths.sum <= _MOST_REGISTERS
+        and sides.terms >= THREADS
+    ):
+        for plan in layouts(True, sides.rows * widths.a + sides.columns * widths.b):
+            for chunks in _chunk_counts(product, plan, hardware, limit):
+                yield dataclasses.replace(plan, chunks=chunks)
+
+
+def _chunk_counts(
+    product: Product, plan: Plan, hardware: Hardware, limit: int | None
+) -> list[int]:
+    """One block for each sum needs no second kernel. More fill the GPU."""
+    sides = product.sides(product.extents)
+    fewest = 1
+    if not product.widths.is_double:
+        fewest = ceil_div(sides.terms, THREADS * _LONGEST_FLOAT32_SUM)
+    most = ceil_div(sides.terms, THREADS * plan.width)
+    if limit is not None:
+        most = min(most, max(1, limit // (product.out.size * product.sum_bytes)))
+    filling = _BLOCKS_PER_PROCESSOR * hardware.processors // sides.batch
+    counts = {fewest, max(fewest, min(filling, most))}
+    return sorted(count for count in counts if count <= most)
+
+
+_BLOCKS_PER_PROCESSOR = 2
+
+
+def _milliseconds(product: Product, plan: Plan, hardware: Hardware) -> float:
+    sides, modes = product.sides(product.extents), plan.long_modes(product)
+    warp = [launch.offsets_of(modes, lane) for lane in range(WARP)]
+    moved = 0.0
+    for role in (0, 1) if plan.is_sum else (0, 2):
+        sectors = {offsets[role] // SECTOR_BYTES for offsets in warp}
+        waste = (
+            len(sectors) * SECTOR_BYTES / (WARP * plan.width * product.itemsizes[role])
+        )
+        moved += product.tensors[role].bytes * max(1, waste)
+    fibres = math.prod(mode.extent for mode in modes)
+    blocks = sides.batch * plan.chunks if plan.is_sum else ceil_div(fibres, THREADS)
+    busy = min(blocks, hardware.processors)
+    products = math.prod(sides) * product.widths.products
+    rate = (
+        hardware.rates.float64 if product.widths.is_double else hardware.rates.float32
+    )
+    loads = 0 if plan.is_sum else math.prod(sides) / plan.width / WARP
+    cycles = math.hypot(moved / 24, 1.3 * 2 * products / rate, 3 * loads) / busy
+    size = product.bytes
+    memory_ms = 1.08 * hardware.missed_share(size) * hardware.memory_ms(size)
+    launches = 1 + 0.5 * plan.is_sum + (plan.chunks > 1)
+    return launches * LAUNCH_MS + max(memory_ms, cycles / hardware.cycles_per_ms)

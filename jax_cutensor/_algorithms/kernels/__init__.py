@@ -1,0 +1,1 @@
+"""What our two families of kernels share: compiling, launching, and their pairs."""

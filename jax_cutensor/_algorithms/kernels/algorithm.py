@@ -1,0 +1,60 @@
+"""What any of our kernels needs of a pair and of the machine."""
+
+import abc
+from collections.abc import Sequence
+
+from jax_cutensor import _precision
+from jax_cutensor._algorithms.kernels import compiler
+from jax_cutensor._algorithms.kernels.plan import KernelPlan
+from jax_cutensor._algorithms.plans import RefusedError, UnavailableError
+from jax_cutensor._algorithms.protocol import Algorithm, require_custom_calls
+from jax_cutensor._algorithms.target import Target
+from jax_cutensor._errors import warn_once
+from jax_cutensor._pair import Pair
+
+OLDEST_CAPABILITY = 80  # It is the first with asynchronous copies.
+
+
+class Kernels(Algorithm[Pair]):
+    route = "kernel"
+
+    @abc.abstractmethod
+    def default_plan(self, pair: Pair, target: Target) -> KernelPlan: ...
+
+    @abc.abstractmethod
+    def shortlist(self, pair: Pair, target: Target) -> Sequence[KernelPlan]:
+        """The plans that are compiled for a measurement."""
+
+    def prepare(self, pair: Pair, target: Target) -> None:
+        if target.can_measure(pair):
+            for plan in self.shortlist(pair, target):
+                plan.prefetch(pair)
+        elif not target.is_imagined:
+            self.default_plan(pair, target).prefetch(pair)
+
+    def make_ready(self, plan: KernelPlan, pair: Pair, target: Target) -> None:
+        # A kernel that was chosen is usually on disk, and then NVRTC is not loaded.
+        if not target.is_imagined:
+            plan.image(pair)
+
+
+def require_served(pair: Pair, target: Target) -> None:
+    require_custom_calls(target)
+    if not pair.is_static:
+        raise RefusedError("its extents are symbolic")
+    if pair.precision not in _precision.SERVED:
+        raise RefusedError(f"no kernel has an equivalent of precision={pair.precision}")
+
+
+def require_compiler(capability: int, target: Target) -> None:
+    if target.is_imagined:
+        return
+    if capability < OLDEST_CAPABILITY:
+        raise RefusedError("the kernels need a GPU of compute capability 8.0 or later")
+    try:
+        if not compiler.knows(capability):
+            raise UnavailableError(f"NVRTC {compiler.version()} is older than this GPU")
+    except compiler.MissingNvrtcError as error:
+        if not target.is_alone and target.options.route == "auto":
+            warn_once(f"{error}. Every process of a job needs the same installation.")
+        raise UnavailableError(str(error)) from None
