@@ -49,7 +49,7 @@ def _flat_program(job: Job, is_ours: bool) -> tuple[Callable[..., Any], list[Any
         einsum: Any = jax_cutensor.contract if is_ours else jnp.einsum
         function, arguments = workloads.PROGRAMS[job.name](einsum, job.size)
     leaves, tree = jax.tree.flatten(arguments)
-    return lambda *xs: jax.tree.leaves(function(*tree.unflatten(xs))), leaves
+    return lambda *xs: jax.tree.leaves(function(*jax.tree.unflatten(tree, xs))), leaves
 
 
 def _first_call(job: Job, cache: Path | None) -> FirstCall:

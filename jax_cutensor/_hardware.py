@@ -38,7 +38,7 @@ _RATES = {
 
 _ACHIEVABLE = 0.92  # A little more of either peak than a copy or a product reaches.
 
-# The cache loses its effect between these shares of its size, since it holds much twice.
+# The L2 cache holds much twice, and stops helping between these shares of its size.
 _CACHE_FADES = 0.3, 0.9
 
 LAUNCH_MS = 0.0017  # The least that a kernel takes in a CUDA graph, on any GPU.

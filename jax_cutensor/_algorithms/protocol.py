@@ -68,7 +68,7 @@ class Algorithm(abc.ABC, Generic[P]):
         return target.hardware.floor_ms(problem)
 
     def fusion_ms(self, problem: P, target: Target) -> float:
-        """How much of its measured time should vanish, once fused with its neighbours."""
+        """How much of its measured time should vanish by fusing with neighbours."""
         return 0.0
 
     def prepare(self, problem: P, target: Target) -> None:

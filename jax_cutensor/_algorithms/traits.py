@@ -78,7 +78,7 @@ def complex_penalty_ms(pair: Pair, hardware: Hardware) -> float:
 
 
 def _is_scattered_sum(pair: Pair) -> bool:
-    """Whether it is a matrix-vector product that XLA cannot read along rows or columns."""
+    """Whether it is a matrix-vector product only once it is transposed."""
     if pair.is_matrix_product or not pair.summed_modes:
         return False
     small, large = sorted((pair.lhs, pair.rhs), key=lambda tensor: tensor.size)

@@ -1,4 +1,4 @@
-"""Lays a thin pair out as fibres, and packs the argument of `cuda/kernels/direct.cu`."""
+"""Lays a thin pair out as fibres, and packs the argument of `direct.cu`."""
 
 import dataclasses
 import functools

@@ -6,6 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from opt_einsum import get_symbol
+
 from jax_cutensor import _dtypes
 from jax_cutensor._integers import ceil_div
 from jax_cutensor._pair import Pair, Tensor
@@ -62,6 +64,16 @@ class Product:
         is_swapped = pair.rhs.size > pair.lhs.size
         a, b = (pair.rhs, pair.lhs) if is_swapped else (pair.lhs, pair.rhs)
         return cls(a, b, pair.out, is_swapped)
+
+    def kind(self) -> "Product":
+        """Without what no tiling depends on, so that such products share a search."""
+        names = {
+            ord(mode): get_symbol(place) for place, mode in enumerate(self.extents)
+        }
+        a, b, out = (
+            Tensor(t.modes.translate(names), t.shape, t.dtype) for t in self.tensors
+        )
+        return Product(a, b, out, is_swapped=False)
 
     @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:

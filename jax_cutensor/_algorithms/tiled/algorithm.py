@@ -66,7 +66,9 @@ class Tiled(Kernels):
     def bound_ms(self, pair: Pair, target: Target) -> float:
         hardware = target.hardware
         if target.is_modest(pair):
-            return model.least_ms(Product.of(pair), hardware)
+            return model.least_ms(
+                Product.of(pair), hardware, hardware.arithmetic_ms(pair)
+            )
         return _BEST_TILINGS * hardware.floor_ms(pair)
 
     def shortlist(self, pair: Pair, target: Target) -> list[Plan]:
@@ -104,7 +106,7 @@ def candidates(
     """The ways to run the pair within a workspace, from the one that should be best."""
     limits = fitting.Limits(hardware, limit)
     found = search.best_tilings(
-        Product.of(pair), limits, may_use_tensor_cores(pair, hardware), effort
+        Product.of(pair).kind(), limits, may_use_tensor_cores(pair, hardware), effort
     )
     if not found:
         raise RefusedError(

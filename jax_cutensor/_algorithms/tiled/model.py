@@ -32,6 +32,7 @@ from jax_cutensor._integers import ceil_div
 
 _SUSTAINED_CLOCK = 0.909  # A busy GPU runs at this share of its peak clock.
 _MOST_WARP_TF32 = 1024  # Later GPUs reach higher rates only with other instructions.
+_ONE_TILE_CYCLES = 1500  # Loading, multiplying and storing the smallest of tiles.
 _FLOAT64_CORE_REGISTERS = 64  # With fewer, the assembler refuses their instruction.
 
 
@@ -172,14 +173,16 @@ def streaming_cycles(product: Product, hardware: Hardware) -> float:
     return (read + written) / (_bandwidth(hardware) * hardware.processors)
 
 
-def least_ms(product: Product, hardware: Hardware) -> float:
-    """Estimates are seldom below this, for tensors that may lie in the L2 cache."""
+def least_ms(product: Product, hardware: Hardware, arithmetic_ms: float) -> float:
+    """Few tilings beat this, on tensors that may lie in the L2 cache."""
     read = (product.a.bytes + product.b.bytes) / FITTED.cache_read_rate
     cache = (read + product.out.bytes / FITTED.cache_write_rate) / hardware.processors
     memory = hardware.missed_share(product.bytes) * streaming_cycles(product, hardware)
     is_split = product.out.size < hardware.processors
-    launches = FITTED.launch + is_split * FITTED.second_kernel
-    return milliseconds(launches + math.hypot(cache, memory), hardware)
+    waits = FITTED.launch + _ONE_TILE_CYCLES + is_split * FITTED.second_kernel
+    moving_ms = milliseconds(math.hypot(cache, memory), hardware)
+    # The kernels keep the multipliers half busy at best.
+    return milliseconds(waits, hardware) + math.hypot(moving_ms, 2 * arithmetic_ms)
 
 
 def scalar_cycles(product: Product, hardware: Hardware) -> float:
