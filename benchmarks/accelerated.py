@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import jax_cutensor
 from benchmarks import agreement, timing
-from benchmarks.workloads import PROGRAMS
+from benchmarks.workloads import PROGRAMS, SIZES
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="python -m benchmarks.accelerated", description=__doc__
     )
     parser.add_argument("--only", action="append", choices=PROGRAMS, help="repeatable")
-    parser.add_argument("--size", default="gpu", choices=["gpu", "tiny"])
+    parser.add_argument("--size", default="gpu", choices=SIZES)
     arguments = parser.parse_args(argv)
     jax.config.update("jax_enable_x64", True)
 
@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         error, correct = agreement.compare(*(f(*arrays) for f in programs.values()))
         all_correct &= correct
         print(
-            f"{name:11} | {ours:6.1f} {rewritten:6.1f} ms, {rewritten / ours:.2f} times"
+            f"{name:11} | {ours:6.2f} {rewritten:6.2f} ms, {rewritten / ours:.2f} times"
             + ("" if correct else f" | WRONG by {error:.1e}"),
             flush=True,
         )

@@ -102,7 +102,8 @@ def _compare(job: Job, theirs: FirstCall, ours: FirstCall) -> dict[str, Any]:
 def _processes(count: int, *, tasks_each: int | None) -> Any:
     # They share the GPU, so none may take most of its memory in advance.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["jax_cutensor"])  # Importing starts no backend.
     return concurrent.futures.ProcessPoolExecutor(
         count, context, max_tasks_per_child=tasks_each
     )
