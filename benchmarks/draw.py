@@ -5,7 +5,7 @@ import json
 import random
 import string
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.case import Case
 
@@ -24,16 +24,31 @@ _DTYPES = [
     ("complex64", "float32"),
     ("float64", "complex128"),
 ]
-_HIGHEST_RANK = 28
 
 
-def _attempt(rng: random.Random, rank: int, dtypes: tuple[str, str]) -> Case:
+class Scale(NamedTuple):
+    """Each range is of logarithms to base 2."""
+
+    elements: tuple[int, int]  # Of the first operand, roughly.
+    bytes: tuple[int, int]
+    highest_rank: int
+
+
+SCALES = {
+    "large": Scale((22, 27), (25, 31), 28),
+    "modest": Scale((13, 21), (17, 25), 20),
+}
+
+
+def _attempt(
+    rng: random.Random, rank: int, dtypes: tuple[str, str], scale: Scale
+) -> Case:
     """A pair whose first operand has `rank` modes. Its size is left to chance."""
     summed = rng.randint(1, max(1, min(rank - 1, rank // 2)))
     batch = rng.choice([0, 0, 1, 2]) if rank - summed > 2 else 0
     new = rng.randint(1, summed + 1)
     modes = list(string.ascii_letters[: rank + new])
-    typical = 2 ** (rng.uniform(22, 27) / rank)
+    typical = 2 ** (rng.uniform(*scale.elements) / rank)
     extents = {
         m: max(
             2,
@@ -59,18 +74,19 @@ def _attempt(rng: random.Random, rank: int, dtypes: tuple[str, str]) -> Case:
     return Case("random", "", subscripts, shapes, dtypes)
 
 
-def draw(seed: int, count: int) -> list[dict[str, Any]]:
-    """Pairs of 32 MiB to 2 GiB, with ranks spread evenly on a log scale."""
+def draw(seed: int, count: int, scale: Scale = SCALES["large"]) -> list[dict[str, Any]]:
+    """Pairs with ranks spread evenly on a log scale."""
+    least, most = (2**exponent for exponent in scale.bytes)
     rng = random.Random(seed)
     cases = []
     for index in range(count):
-        rank = round(2 * (_HIGHEST_RANK / 2) ** (index / max(count - 1, 1)))
+        rank = round(2 * (scale.highest_rank / 2) ** (index / max(count - 1, 1)))
         dtypes = _DTYPES[index % len(_DTYPES)]
         if rank > 25:  # In a wider type, it could not fit.
             dtypes = _DTYPES[index % 3]
-        case = _attempt(rng, rank, dtypes)
-        while not (2**25 < case.bytes <= 2**31 and case.flops < 1e12):
-            case = _attempt(rng, rank, dtypes)
+        case = _attempt(rng, rank, dtypes, scale)
+        while not (least < case.bytes <= most and case.flops < 1e12):
+            case = _attempt(rng, rank, dtypes, scale)
         name = f"{index}_rank{rank}_{'_'.join(dict.fromkeys(dtypes))}"
         cases.append(
             {
@@ -89,8 +105,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=36)
+    parser.add_argument(
+        "--scale",
+        choices=SCALES,
+        default="large",
+        help="large is 32 MiB to 2 GiB, and modest 128 KiB to 32 MiB",
+    )
     arguments = parser.parse_args(argv)
-    print(json.dumps(draw(arguments.seed, arguments.count)))
+    print(json.dumps(draw(arguments.seed, arguments.count, SCALES[arguments.scale])))
 
 
 if __name__ == "__main__":

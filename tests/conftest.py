@@ -1,3 +1,4 @@
+import contextlib
 import os
 import sys
 
@@ -13,6 +14,7 @@ from jax_cutensor import _shim
 from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._errors import warn_once
 from tests import stand_in
+from tests.helpers import FAMILIES, favouring
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
@@ -95,21 +97,32 @@ def kernels(request):
 
 
 @pytest.fixture
+def without_direct():
+    with favouring("tiled"):
+        yield
+
+
+@pytest.fixture
 def without_nvrtc(monkeypatch):
     warn_once.cache_clear()
     monkeypatch.setattr(compiler, "_load", lambda: "No module named 'cuda.bindings'")
 
 
 def _on_route(request):
-    if request.param != "auto" and not _shim.local_gpu():
+    name = request.param
+    if name != "auto" and not _shim.local_gpu():
         request.getfixturevalue("imitation")
-    with jax_cutensor.options(route=request.param):
-        yield request.param
+    with contextlib.ExitStack() as stack:
+        if name in FAMILIES:
+            stack.enter_context(favouring(name))
+            name = "kernel"
+        with jax_cutensor.options(route=name):
+            yield name
 
 
-@pytest.fixture(params=["auto", "cutensor", "kernel"])
+@pytest.fixture(params=["auto", "cutensor", *FAMILIES])
 def route(request):
-    """Runs the test under `auto`, and again with cuTENSOR or the kernels forced."""
+    """Runs the test under `auto`, and with cuTENSOR or a family of kernels forced."""
     yield from _on_route(request)
 
 

@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import itertools
 import os
 import re
@@ -6,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.extend.core
@@ -14,7 +16,10 @@ import numpy as np
 import pytest
 
 from jax_cutensor._algorithms import bench
+from jax_cutensor._algorithms.direct import algorithm as direct
+from jax_cutensor._algorithms.kernels.product import Product
 from jax_cutensor._algorithms.tiled import algorithm as tiled
+from jax_cutensor._algorithms.tiled import search
 from jax_cutensor._hardware import NOMINAL, Hardware
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._shim import CALL_TARGET, KERNEL_CALL_TARGET, Properties
@@ -33,9 +38,13 @@ CARDS = {
     "B200": Hardware(100, 148, 228 << 10, 1.97e6, 7.67e9, 126 * MIB),
     "RTX 5090": Hardware(120, 170, 100 << 10, 2.41e6, 1.79e9, 96 * MIB),
 }
+FAMILIES = {"direct": direct.Direct, "tiled": tiled.Tiled}
 CONJUGATIONS = list(itertools.product([False, True], repeat=2))
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs the shim")
+
+# JAX's caches must tell a program that was lowered under `favouring` from the others.
+_favoured = jax.make_user_context(None)
 
 
 def random(shape, dtype="float64", seed=0):
@@ -136,8 +145,37 @@ def canonical_pair(subscripts, shapes, dtypes, precision="default"):
     return Pair(*tensors, precision).canonical()
 
 
-def best_plan(pair, gpu=NOMINAL):
-    return tiled.candidates(pair, gpu, None)[0].plan
+def tilings(pair, gpu=NOMINAL, limit=None):
+    """The tiled kernels' plans with their estimates, from the least."""
+    return tiled.candidates(pair, gpu, limit, search.THOROUGH)
+
+
+def best_plan(pair, gpu=NOMINAL, limit=None):
+    return tilings(pair, gpu, limit)[0].plan
+
+
+def direct_plans(pair, gpu=NOMINAL, limit=None):
+    return [plan for _, plan in direct.ranked(Product.of(pair), gpu, limit)]
+
+
+@contextlib.contextmanager
+def favouring(family):
+    """Gives one of `FAMILIES` every pair that it serves, whatever the estimates say."""
+    favourite = FAMILIES[family]
+    (rival,) = {*FAMILIES.values()} - {favourite}
+    prospect, before = rival.prospect, _favoured.value
+
+    def stand_back(self, *pair_and_target):
+        if favourite().prospect(*pair_and_target):
+            return None
+        return prospect(self, *pair_and_target)
+
+    with mock.patch.object(rival, "prospect", stand_back):
+        _favoured.set_global(family)
+        try:
+            yield
+        finally:
+            _favoured.set_global(before)
 
 
 def cuda_program(function, *arguments):

@@ -1,5 +1,6 @@
 """A custom call whose attributes disagree with its buffers touches no memory."""
 
+import dataclasses
 import struct
 
 import jax
@@ -7,9 +8,19 @@ import numpy as np
 import pytest
 
 from jax_cutensor import _shim, contract, options, sparse
-from jax_cutensor._algorithms.tiled import algorithm as tiled
-from jax_cutensor._hardware import NOMINAL
-from tests.helpers import abstract, assert_close, canonical_pair, operands, random
+from tests.helpers import (
+    abstract,
+    assert_close,
+    canonical_pair,
+    direct_plans,
+    operands,
+    random,
+    tilings,
+)
+
+# The places of some words in a tiled kernel's geometry, and in a direct kernel's.
+AXIS_COUNT = 6
+CHUNKS, MODE_COUNT, EXTENT, STRIDES, FIRST_INDEX, SECOND_INDEX = 1, 2, 3, 6, 75, 171
 
 
 @pytest.fixture
@@ -118,9 +129,11 @@ def resized(recorded, **buffers):
     return {**buffers, "sizes": np.uint64([*sizes, call["workspace_bytes"]])}
 
 
-def with_axis_count(recorded, count):
-    geometry = recorded["geometry"]
-    return {"geometry": geometry[:24] + struct.pack("<I", count) + geometry[28:]}
+def with_word(recorded, index, value):
+    """Changes one of the geometry's 32-bit words."""
+    words = np.frombuffer(recorded["geometry"], "<u4").copy()
+    words[index] = value
+    return {"geometry": words.tobytes()}
 
 
 @pytest.mark.parametrize(
@@ -137,12 +150,12 @@ def with_axis_count(recorded, count):
         (lambda c: {"blocks": c["blocks"] + np.uint32(1)}, "another number of blocks"),
         (lambda _: {"adding_blocks": np.uint32(1)}, "does not match the partial sums"),
         (lambda c: {"geometry": c["geometry"][:-8]}, "the wrong length"),
-        (lambda c: with_axis_count(c, 32), "the geometry is damaged"),
+        (lambda c: with_word(c, AXIS_COUNT, 32), "the geometry is damaged"),
         (lambda _: {"shared_bytes": np.uint32(16)}, "needs more shared memory"),
         (lambda _: {"threads": "many"}, "attribute threads"),
     ],
 )
-def test_kernel(imitation, replay, change, message):
+def test_tiled_kernel(imitation, without_direct, replay, change, message):
     with options(route="kernel"):
         recorded = replay(lambda: contract("ij,jk", *operands([(40, 3), (3, 2)])))
     assert_refused(imitation, recorded, change(recorded), message)
@@ -152,7 +165,7 @@ def test_kernel(imitation, replay, change, message):
 def test_stores_stay_within_the_result(imitation, replay, is_staged):
     shapes = [(40, 3), (3, 2)]
     pair = canonical_pair("ij,jk->ik", shapes, ["float64"] * 2)
-    plans = (plan for plan, _ in tiled.candidates(pair, NOMINAL, None))
+    plans = (plan for plan, _ in tilings(pair))
     plan = next(plan for plan in plans if plan.tiling.is_staged == is_staged)
     recorded = replay(lambda: plan.emit(pair, *operands(shapes), ""))
     short = resized(recorded, out=abstract((39, 2), "float64"))
@@ -163,9 +176,57 @@ def test_stores_stay_within_the_result(imitation, replay, is_staged):
 def test_partial_sums_need_their_workspace(imitation, replay):
     shapes = [(20_000,)] * 2
     pair = canonical_pair("a,a->", shapes, ["float64"] * 2, "highest")
-    plans = (plan for plan, _ in tiled.candidates(pair, NOMINAL, None))
+    plans = (plan for plan, _ in tilings(pair))
     split = next(plan for plan in plans if plan.tiling.is_split)
     recorded = replay(lambda: split.emit(pair, *operands(shapes), ""))
     assert_close(_shim.call(**recorded), np.float64(20_000))
     short = resized(recorded, workspace_bytes=recorded["workspace_bytes"] - 8)
     assert_refused(imitation, recorded, short, "does not match the partial sums")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda c: {"swap_operands": not c["swap_operands"]}, "beyond an operand"),
+        (lambda c: resized(c, lhs=np.ones(119)), "beyond an operand"),
+        (lambda c: resized(c, rhs=np.ones(5)), "beyond an operand"),
+        (lambda c: resized(c, out=abstract((79,), "float64")), "beyond the result"),
+        (lambda c: with_word(c, EXTENT, 41), "beyond an operand"),
+        (lambda c: with_word(c, EXTENT, 0), "beyond an operand"),
+        (lambda c: with_word(c, STRIDES, 2**32 // 39 + 1), "beyond an operand"),
+        (lambda c: with_word(c, STRIDES + 2, 24), "beyond the result"),
+        (lambda c: with_word(c, FIRST_INDEX, 24), "beyond an operand"),
+        (lambda c: with_word(c, SECOND_INDEX + 2, 16), "beyond the result"),
+        (lambda c: with_word(c, MODE_COUNT, 13), "the geometry is damaged"),
+        (lambda c: with_word(c, CHUNKS, 0), "another number of blocks"),
+        (lambda _: {"blocks": np.uint32(0)}, "another number of blocks"),
+        (lambda _: {"adding_blocks": np.uint32(80)}, "does not match the partial sums"),
+        (lambda c: {"geometry": c["geometry"][:-4]}, "the wrong length"),
+    ],
+)
+def test_direct_kernel(imitation, replay, change, message):
+    shapes = [(40, 3), (3, 2)]
+    pair = canonical_pair("ij,jk->ik", shapes, ["float64"] * 2)
+    (plan,) = direct_plans(pair)
+    recorded = replay(lambda: plan.emit(pair, *operands(shapes), ""))
+    assert_refused(imitation, recorded, change(recorded), message)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda _: {"blocks": np.uint32(5)}, "another number of blocks"),
+        (lambda _: {"adding_blocks": np.uint32(0)}, "does not match the partial sums"),
+        (lambda _: {"adding_blocks": np.uint32(7)}, "does not match the partial sums"),
+        (
+            lambda c: resized(c, workspace_bytes=c["workspace_bytes"] - 8),
+            "does not match the partial sums",
+        ),
+    ],
+)
+def test_direct_sum(imitation, replay, change, message):
+    shapes = [(3, 2000), (2, 2000)]
+    pair = canonical_pair("ik,jk->ij", shapes, ["float64"] * 2)
+    plan = dataclasses.replace(direct_plans(pair)[0], chunks=4)
+    recorded = replay(lambda: plan.emit(pair, *operands(shapes), ""))
+    assert_refused(imitation, recorded, change(recorded), message)

@@ -16,6 +16,7 @@ from benchmarks import (
     case,
     draw,
     fit,
+    libraries,
     networks,
     pairs,
     paths,
@@ -24,7 +25,7 @@ from benchmarks import (
     tracing,
 )
 from benchmarks.supervisor import Limits, supervise
-from benchmarks.workloads import PROGRAMS
+from benchmarks.workloads import PROGRAMS, SIZES
 from jax_cutensor import contract
 from tests.helpers import assert_close
 
@@ -124,14 +125,22 @@ def test_whole_programs_agree_with_jnp_einsum(name):
     assert_close(run(contract), expected, 1e-4 if name == "circuit" else 1e-10)
 
 
-def test_the_command_for_programs(tmp_path, monkeypatch):
+def test_the_command_for_programs(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     output = tmp_path / "rows.jsonl"
-    assert (
-        programs.main(["--size", "tiny", "--only", "dmrg", "--output", str(output)])
-        == 0
-    )
-    assert json.loads(output.read_text())["error"] < 1e-12
+    flags = ["--size=tiny", "--only=dmrg", "--warm", "--output", str(output)]
+    assert programs.main(flags) == 0
+    row = json.loads(output.read_text())
+    assert (row["name"], row["size"], row["error"] < 1e-12) == ("dmrg", "tiny", True)
+    assert {"jnp_ms", "ms", "jnp_seconds", "cold_seconds", "warm_seconds"} <= {*row}
+    assert re.search(r"^dmrg +tiny .* ms, .* MiB .* s$", capsys.readouterr().out, re.M)
+
+
+def test_other_libraries_programs_lack_some_sizes(capsys):
+    (name, *_), (size, *_) = libraries.PROGRAMS, {*SIZES} - {*libraries.SIZES}
+    with pytest.raises(SystemExit):
+        programs.main(["--only", name, "--size", size])
+    assert "have only the sizes" in capsys.readouterr().err
 
 
 def test_random_cases_are_seeded_and_span_the_ranks():
@@ -157,15 +166,17 @@ def test_the_timing_of_tracing(capsys):
     assert capsys.readouterr().out.count("36 tensors") == 4
 
 
-def test_the_fit_of_the_kernels_model(imitation, tmp_path, capsys):
+@pytest.mark.parametrize("family", fit.FAMILIES)
+def test_the_fit_of_the_kernels_models(imitation, tmp_path, capsys, family):
     cases, rows = tmp_path / "cases.json", tmp_path / "rows.jsonl"
     cases.write_text(json.dumps([TOY]))
     imitation.SetLaunchMilliseconds(0.001)
-    assert fit.main(["time", str(rows), str(cases), "--tilings=2"]) == 0
-    assert fit.main(["fit", str(rows)]) == 0
+    flags = ["--family", family, "--tilings=2"]
+    assert fit.main(["time", str(rows), str(cases), *flags]) == 0
+    assert fit.main(["fit", str(rows), *flags]) == 0
     summary = capsys.readouterr().out.splitlines()[-1]
     count, before, after = map(int, re.findall(r"\d+", summary))
-    assert (count, after < before / 2) == (2, True)
+    assert (count in (1, 2), after < before / 2) == (True, True)
 
 
 def test_accelerated_programs(capsys):

@@ -15,7 +15,7 @@ from jax_cutensor._hardware import NOMINAL
 from jax_cutensor._pair import Pair, Tensor
 from tests.differential import cases, check, workers
 from tests.differential.cases import Case
-from tests.helpers import ROOT
+from tests.helpers import FAMILIES, ROOT
 
 DRAWN = [cases.draw(0, index, allow_large=True) for index in range(1000)]
 SMALL = [case for case in DRAWN if not case.is_large]
@@ -32,6 +32,12 @@ def test_a_random_case(case):
 
 def test_the_slice_has_gradients_on_every_route():
     assert {case.route for case in SLICE if case.has_vjp} == {*cases.ROUTES}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_slice_reaches_each_family_of_kernels(family):
+    drawn = (case for case in SLICE if case.family == family)
+    assert any(family in check.check(case).reached for case in drawn)
 
 
 def test_large_cases_are_large_enough_to_be_tuned():

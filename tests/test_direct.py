@@ -10,20 +10,25 @@ import numpy as np
 import pytest
 
 from jax_cutensor import _dtypes, _shim, contract, explain, options
-from jax_cutensor._algorithms.direct import algorithm as direct
 from jax_cutensor._algorithms.direct import launch
-from jax_cutensor._algorithms.kernels.product import Product
 from jax_cutensor._hardware import NOMINAL, Hardware
 from jax_cutensor._pair import Pair, Tensor
-from tests.helpers import FLOATS, assert_close, canonical_pair, operands, reference
+from tests.helpers import (
+    FLOATS,
+    assert_close,
+    canonical_pair,
+    direct_plans,
+    operands,
+    reference,
+)
 from tests.test_kernels import check, pytest_generate_tests  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("kernels")
+on_direct = pytest.mark.parametrize("route", ["direct"], indirect=True)
 
 
 def plans(pair, hardware=None, limit=None):
-    hardware = hardware or Hardware.of(_shim.local_gpu())
-    return [plan for _, plan in direct.ranked(Product.of(pair), hardware, limit)]
+    return direct_plans(pair, hardware or Hardware.of(_shim.local_gpu()), limit)
 
 
 def draw_pair(rng, is_sum):
@@ -103,7 +108,8 @@ def test_a_long_float32_sum_is_never_taken_in_series():
     assert not plans(pair, NOMINAL, limit=1000)
 
 
-def test_an_infinity_stays_in_its_fibre():
+@on_direct
+def test_an_infinity_stays_in_its_fibre(route):
     state, gate = np.ones((3, 2, 400), "f"), np.ones((2, 2), "f")
     state[1, 0, 7] = np.inf
     expected = np.full(state.shape, 2.0)
@@ -111,8 +117,9 @@ def test_an_infinity_stays_in_its_fibre():
     np.testing.assert_array_equal(contract("asb,ts->atb", state, gate), expected)
 
 
+@on_direct
 @pytest.mark.parametrize("limit", [0, 100])
-def test_workspace_limit_bounds_the_partial_sums(limit):
+def test_workspace_limit_bounds_the_partial_sums(limit, route):
     arrays = operands([(2, 200_000), (2, 200_000)])
     assert explain("ik,jk", *arrays).steps[0].workspace_bytes > 0
     with options(workspace_limit=limit):

@@ -14,14 +14,18 @@ import numpy as np
 import pytest
 
 from jax_cutensor import _shim, contract, options
-from jax_cutensor._algorithms.tiled import algorithm as tiled
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Tensor
 from tests.helpers import (
+    FAMILIES,
     MIB,
     abstract,
     assert_close,
+    best_plan,
+    canonical_pair,
     compilation_cache,
+    direct_plans,
+    favouring,
     has_cuda_graph,
     operands,
     output_of,
@@ -32,6 +36,9 @@ from tests.helpers import (
 from tests.stand_in import make_plans
 
 pytestmark = pytest.mark.gpu
+each_custom_call = pytest.mark.parametrize(
+    "route", ["cutensor", *FAMILIES], indirect=True
+)
 
 SMALL_POOL = {
     "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.02",
@@ -135,17 +142,14 @@ def test_memory_levels_off_over_many_shapes():
     assert device < 4 * MIB
 
 
-@pytest.mark.parametrize("name", ["cutensor", "kernel"])
-def test_calls_are_captured_in_cuda_graphs(tmp_path, name):
+@each_custom_call
+def test_calls_are_captured_in_cuda_graphs(tmp_path, route):
     def chain(x):
         for _ in range(20):
             x = contract("ij,jk->ki", x, x)
         return x
 
-    with options(route=name):
-        compiled = (
-            jax.jit(chain).lower(np.eye(8)).compile({"xla_dump_to": str(tmp_path)})
-        )
+    compiled = jax.jit(chain).lower(np.eye(8)).compile({"xla_dump_to": str(tmp_path)})
     assert has_cuda_graph(tmp_path)
     for _ in range(3):
         np.testing.assert_array_equal(compiled(np.eye(8)), np.eye(8))
@@ -156,7 +160,7 @@ def evict_kernels():
     vector = Tensor("a", (64,), np.dtype("float32"))
     pair = Pair(vector, vector, Tensor("", (), vector.dtype), "highest")
     gpu = _shim.local_gpu()
-    plan = tiled.candidates(pair, Hardware.of(gpu), 0)[0].plan
+    plan = best_plan(pair, Hardware.of(gpu), 0)
     image, launch = plan.image(pair), plan.launch(pair)
     arrays = jax.block_until_ready([jnp.ones(64, np.float32) for _ in range(3)])
     memory = (*(array.unsafe_buffer_pointer() for array in arrays), 0, 0)
@@ -172,16 +176,15 @@ def evict_kernels():
         )
 
 
-@pytest.mark.parametrize("name", ["cutensor", "kernel"])
-def test_a_cuda_graph_outlives_the_eviction_of_its_work(tmp_path, name):
+@each_custom_call
+def test_a_cuda_graph_outlives_the_eviction_of_its_work(tmp_path, route):
     def chain(x, step):
         for _ in range(20):
             x = contract("ij,jk", x, step)
         return x
 
     shift = np.roll(np.eye(9), 1, axis=1)
-    with options(route=name):
-        lowered = jax.jit(chain).lower(shift, shift)
+    lowered = jax.jit(chain).lower(shift, shift)
     compiled = lowered.compile({"xla_dump_to": str(tmp_path)})
     assert has_cuda_graph(tmp_path)
 
@@ -192,7 +195,7 @@ def test_a_cuda_graph_outlives_the_eviction_of_its_work(tmp_path, name):
 
     replay()
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        if name == "kernel":
+        if route == "kernel":
             eviction = thread.submit(evict_kernels)
         else:
             extents = range(10**6, 10**6 + _shim.native.CACHE_CAPACITY)
@@ -367,13 +370,34 @@ def test_kernels_past_two_to_the_31(subscripts, shape):
     assert counts_from(1, result)
 
 
-def test_kernels_past_two_to_the_30_terms_are_accurate_and_repeat():
+def on_a_direct_kernel(subscripts, *arrays):
+    shapes, dtypes = zip(*((x.shape, x.dtype) for x in arrays), strict=True)
+    pair = canonical_pair(subscripts, shapes, dtypes)
+    plan = direct_plans(pair, Hardware.of(_shim.local_gpu()))[0]
+    return jax.jit(functools.partial(plan.emit, pair, name=subscripts))(*arrays)
+
+
+def on_a_tiled_kernel(subscripts, *arrays):
+    with options(route="kernel"), favouring("tiled"):
+        return contract(subscripts, *arrays)
+
+
+def test_a_direct_kernel_reaches_the_end_of_its_32_bit_offsets():
+    state, mixing = counting((2**15 - 3, 2, 2**15)), np.full((2, 2), 0.5, np.float16)
+    assert counts_from(1, on_a_direct_kernel("asb,ts->atb", state, mixing))
+
+
+@pytest.mark.parametrize(
+    ("einsum", "terms"),
+    [(on_a_tiled_kernel, 2**30 + 7), (on_a_direct_kernel, 2**30 - 7)],
+    ids=["tiled", "direct"],
+)
+def test_sums_of_two_to_the_30_terms_are_accurate_and_repeat(einsum, terms):
     def total(x):
-        with options(route="kernel"):
-            return contract("i,i->", x, x)
+        return einsum("i,i->", x, x)
 
     # Equal terms all round the same way, which is the worst case.
-    tenths = jnp.full(2**30 + 7, 0.1, np.float32)
+    tenths = jnp.full(terms, 0.1, np.float32)
     exact = tenths.size * float(np.float32(0.1)) ** 2
     assert float(total(tenths)) == pytest.approx(exact, rel=3e-5)
     noise = jax.random.normal(jax.random.key(0), (2**26,), np.float32)

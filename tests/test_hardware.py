@@ -8,8 +8,9 @@ import pytest
 
 from jax_cutensor import _hardware, _shim, contract, explain, options
 from jax_cutensor._algorithms import DENSE, emulation
+from jax_cutensor._algorithms.direct.algorithm import Direct
 from jax_cutensor._algorithms.target import Target
-from jax_cutensor._algorithms.tiled import algorithm as tiled
+from jax_cutensor._algorithms.tiled.algorithm import Tiled
 from jax_cutensor._options import Options
 from jax_cutensor._tuning.chooser import Contest, choose
 from jax_cutensor.sparse._lowering import BLOCK_SPARSE
@@ -24,6 +25,7 @@ from tests.helpers import (
     canonical_pair,
     operands,
     reference,
+    tilings,
 )
 
 FAST_FLOAT64 = {"A100", "H100", "B200"}
@@ -72,7 +74,7 @@ def test_a_gate_goes_to_a_kernel_that_fits_and_a_real_matrix_product_to_xla(card
     assert "say kernel" in step(*gate, "complex64").reason
     assert "say xla" in step("ij,jk->ik", [(4096, 4096)] * 2, "float32").reason
     pair = canonical_pair(*gate, ["complex64"] * 2)
-    for plan, ms in tiled.candidates(pair, CARDS[card], None):
+    for plan, ms in tilings(pair, CARDS[card]):
         shared = plan.tiling.blocks_per_processor * plan.launch(pair).grid.shared_bytes
         assert shared <= CARDS[card].shared_bytes
         assert plan.architecture == f"sm_{CARDS[card].capability}"
@@ -86,15 +88,17 @@ def test_a_large_complex64_product_becomes_a_real_one(step):
 
 
 @each_card
-def test_what_is_small_depends_on_the_bandwidth(card, step):
+def test_what_is_modest_depends_on_the_bandwidth(card, step, monkeypatch):
+    for kernels in (Direct, Tiled):
+        monkeypatch.setattr(kernels, "prospect", lambda *_: None)
     reason = step("asb,ts->atb", [(1024, 4, 1536), (4, 4)], "float32").reason
-    assert ("it is small" in reason) == (card in ("H100", "B200"))
+    assert ("it is too modest" in reason) == (card in ("H100", "B200"))
 
 
 @each_card
 def test_slow_float64_pads_no_arithmetic_and_its_estimate_knows_the_rate(card):
     pair = canonical_pair("aib,ajb->ij", [(2048, 5, 2048)] * 2, ["complex128"] * 2)
-    found = tiled.candidates(pair, CARDS[card], None)
+    found = tilings(pair, CARDS[card])
     if card not in FAST_FLOAT64:
         assert not any(plan.tiling.on_tensor_cores for plan, _ in found)
     assert 0.9 < found[0].ms / CARDS[card].floor_ms(pair) < 3

@@ -10,6 +10,7 @@ import pytest
 from jax_cutensor import _compat, _shim, contract, explain, options
 from jax_cutensor._algorithms import bench, target
 from jax_cutensor._algorithms.cutensor.algorithm import Cutensor
+from jax_cutensor._algorithms.direct import algorithm as direct
 from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._algorithms.protocol import Estimate
 from jax_cutensor._algorithms.tiled import algorithm as tiled
@@ -35,10 +36,12 @@ BATCHES = [abstract((4, 4, 10**7))] * 2
 
 
 @pytest.fixture
-def tuning(imitation, monkeypatch):
+def measuring(imitation, monkeypatch):
+    """Small pairs stand for large ones, on which any kernel takes 0.5 ms."""
     monkeypatch.setattr(target, "MODEST_MS", 0)
     monkeypatch.setattr(tiled, "_HOPELESS", float("inf"))
     monkeypatch.setattr(tiled, "_SHORTLIST", 2)
+    monkeypatch.setattr(direct, "_NEAR_THE_FLOOR", float("inf"))
     set_race(monkeypatch, 9.0)
     imitation.SetLaunchMilliseconds(0.5)
     forget()
@@ -46,8 +49,17 @@ def tuning(imitation, monkeypatch):
     forget()
 
 
+@pytest.fixture
+def tuning(measuring, without_direct):
+    return measuring
+
+
 def step():
     return explain(SUBSCRIPTS, *TYPES).steps[0]
+
+
+def timed(step):
+    return {name.split("(")[0] for name in step.timings_ms}
 
 
 def lower():
@@ -58,7 +70,7 @@ def lower():
 def test_the_faster_route_runs(tuning, ms, route):
     tuning.SetLaunchMilliseconds(ms)
     assert step().route == route
-    assert {"kernel", "cutensor"} <= {name.split("(")[0] for name in step().timings_ms}
+    assert {"kernel", "cutensor"} <= timed(step())
     assert bool(kernel_calls(lower())) == (route == "kernel")
     arrays = operands(SHAPES)
     assert_close(contract(SUBSCRIPTS, *arrays), reference(SUBSCRIPTS, *arrays))
@@ -86,7 +98,7 @@ def test_a_hopeless_kernel_is_not_timed(tuning, monkeypatch):
 def test_forced_kernels_are_tuned_alone_and_need_no_cutensor(tuning, monkeypatch):
     monkeypatch.setattr(_shim, "_load", lambda: "cuTENSOR could not be loaded")
     with options(route="kernel"):
-        assert {name.split("(")[0] for name in step().timings_ms} == {"kernel"}
+        assert timed(step()) == {"kernel"}
         assert "kernel 0.5" in repr(explain(SUBSCRIPTS, *TYPES))
 
 
@@ -229,7 +241,7 @@ def test_it_tunes_on_the_device_of_the_operands(tuning, monkeypatch, how):
 def test_a_program_on_several_models_of_gpu_gets_no_kernel(imitation, monkeypatch):
     cpu = jax.devices("cpu")[0]
     other = types.SimpleNamespace(client=cpu.client, process_index=0, device_kind="RTX")
-    program = _compat.Program(None, [cpu, other])
+    program = _compat.Program(jax.make_jaxpr(BATCHED)(*BATCHES).jaxpr, [cpu, other])
     monkeypatch.setattr(_compat, "program_being_lowered", lambda: program)
     jax.clear_caches()
     assert not kernel_calls(jax.jit(BATCHED).lower(*BATCHES).as_text())
@@ -282,3 +294,62 @@ def test_without_xla_cutensor_competes_even_where_it_fits_poorly(tuning):
     with options(workspace_limit=0):
         (step,) = explain("kilb,ljkb->ijb", *[abstract((2, 3, 2, 16))] * 2).steps
     assert (step.route, "workspace_limit" in step.reason) == ("cutensor", True)
+
+
+@pytest.mark.parametrize(("ms", "is_direct"), [(0.4, True), (0.6, False)])
+def test_the_faster_family_of_kernels_runs(measuring, monkeypatch, ms, is_direct):
+    emitted, emit = [], direct.Plan.emit
+    monkeypatch.setattr(direct.Plan, "time", lambda *_: ms)
+    monkeypatch.setattr(
+        direct.Plan, "emit", lambda *xs, **kw: emitted.append(1) or emit(*xs, **kw)
+    )
+    assert {"direct", "kernel", "cutensor"} <= timed(step())
+    first, runs = lower(), measuring.KernelsRun()
+    assert (len(kernel_calls(first)), bool(emitted)) == (1, is_direct)
+    forget()
+    monkeypatch.setattr(direct.Plan, "time", raising(AssertionError))
+    assert (lower(), measuring.KernelsRun()) == (first, runs)
+
+
+def test_nothing_is_timed_against_a_direct_kernel_at_the_floor(measuring, monkeypatch):
+    monkeypatch.setattr(Hardware, "memory_ms", lambda *_: 0.5)
+    assert (step().route, timed(step())) == ("kernel", {"direct"})
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "is_measured"),
+    [
+        ("abc,cba->", [(8, 6, 16), (16, 6, 8)], True),
+        ("aib,ab->i", [(32, 3, 16), (32, 16)], True),
+        ("iab,ab->i", [(3, 32, 16), (32, 16)], False),
+        ("aib,i->ab", [(32, 3, 16), (3,)], False),
+        ("abc,abc->", [(8, 6, 16)] * 2, False),
+    ],
+)
+def test_a_matrix_vector_product_is_measured_only_if_its_sum_is_scattered(
+    measuring, subscripts, shapes, is_measured
+):
+    arrays = operands(shapes)
+    (step,) = explain(subscripts, *arrays).steps
+    assert step.route == ("kernel" if is_measured else "xla")
+    assert ("xla" in step.timings_ms) == is_measured
+    assert_close(contract(subscripts, *arrays), reference(subscripts, *arrays))
+    with options(autotune=False):
+        (ruled,) = explain(subscripts, *arrays).steps
+    assert (ruled.route, "matrix-vector" in ruled.reason) == ("xla", True)
+
+
+@pytest.mark.parametrize(("side", "route"), [(512, "kernel"), (16, "xla")])
+def test_a_modest_gate_gets_a_kernel_unmeasured_and_a_small_one_xla(
+    imitation, tuning_cache, monkeypatch, side, route
+):
+    monkeypatch.setattr(_shim, "properties", lambda gpu: H200)
+    types = abstract((side, 2, side), "complex64"), abstract((2, 2), "complex64")
+    before = imitation.KernelsRun(), imitation.PlansMade()
+    (step,) = explain(SUBSCRIPTS, *types).steps
+    program = jax.jit(functools.partial(contract, SUBSCRIPTS)).lower(*types).as_text()
+    assert (step.route, step.timings_ms) == (route, {})
+    assert ("it is small" in step.reason) == (route == "xla")
+    assert len(kernel_calls(program)) == (route == "kernel")
+    assert (imitation.KernelsRun(), imitation.PlansMade()) == before
+    assert not list(tuning_cache.rglob("*.json"))

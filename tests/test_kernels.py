@@ -19,11 +19,21 @@ from jax_cutensor._algorithms.tiled import algorithm as tiled
 from jax_cutensor._algorithms.tiled import fitting, launch, search
 from jax_cutensor._algorithms.tiled.plan import Plan
 from jax_cutensor._algorithms.tiled.tiling import Tiling
-from jax_cutensor._hardware import NOMINAL, Hardware
+from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Tensor
-from tests.helpers import FLOATS, assert_close, kernel_calls, operands, reference, widen
+from tests.helpers import (
+    FAMILIES,
+    FLOATS,
+    assert_close,
+    best_plan,
+    kernel_calls,
+    operands,
+    reference,
+    widen,
+)
 
 pytestmark = pytest.mark.usefixtures("kernels")
+each_family = pytest.mark.parametrize("route", FAMILIES, indirect=True)
 
 
 def draw_pair(rng):
@@ -103,6 +113,7 @@ def test_random_pairs_under_random_tilings(seed):
         fitting.Limits(hardware(), None),
         on_tensor_cores=rng.random() < 0.6
         and tiled.may_use_tensor_cores(pair, hardware()),
+        beam=search.THOROUGH.beam,
     )
     # Mostly not the best, whose tile would often hold all of so small a pair.
     chosen = drafts[int(len(drafts) * 0.8 * rng.random() ** 2)]
@@ -153,14 +164,15 @@ def test_overlapping_tiles_count_each_term_once(on_tensor_cores):
 def test_64_bit_offsets(monkeypatch):
     monkeypatch.setattr(launch, "_NARROW_REACH", 0)
     pair = pair_of("abc,db->cda", {"a": 9, "b": 5, "c": 77, "d": 3}, "float64")
-    plan = tiled.candidates(pair, hardware(), None)[0].plan
+    plan = best_plan(pair, hardware())
     assert plan.launch(pair).variant.has_wide_offsets
     check(pair, plan)
 
 
+@each_family
 @pytest.mark.parametrize("rhs", FLOATS)
 @pytest.mark.parametrize("lhs", FLOATS)
-def test_every_pair_of_dtypes_is_read_as_it_is(lhs, rhs):
+def test_every_pair_of_dtypes_is_read_as_it_is(lhs, rhs, route):
     arrays = operands([(5, 3, 8), (2, 3)], [lhs, rhs])
     product = functools.partial(contract, "asb,ts->atb", conjugate=(True, True))
     lowered = jax.jit(product).lower(*arrays)
@@ -172,14 +184,16 @@ def test_every_pair_of_dtypes_is_read_as_it_is(lhs, rhs):
     )
 
 
+@each_family
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_16_bit_terms_are_summed_in_float32(dtype):
+def test_16_bit_terms_are_summed_in_float32(dtype, route):
     ones = np.ones(4099, jnp.dtype(dtype))
     assert contract("i,i->", ones, ones, preferred_element_type="float32") == 4099
     assert contract("i,i->", ones[:4096], ones[:4096]) == 4096
 
 
-def test_derivatives_under_vmap():
+@each_family
+def test_derivatives_under_vmap(route):
     def gradients(einsum):
         def loss(state, gate):
             return jnp.sum(abs(einsum("asb,ts->atb", state, gate)) ** 2)
@@ -208,20 +222,21 @@ def test_a_tiling_that_was_chosen_for_a_far_larger_pair(dtype):
     def pair(rows):
         return pair_of("ak,kn->an", {"a": rows, "k": 299, "n": 271}, dtype)
 
-    tiling = tiled.candidates(pair(2**20), NOMINAL, None)[0].plan.tiling
+    tiling = best_plan(pair(2**20)).tiling
     check(
         pair(max(300, tiling.tile[0] + 1)),
         plan_of(tiling, chunks=1, stages=max(2, tiling.stages)),
     )
 
 
-def test_scalars():
+@each_family
+def test_scalars(route):
     assert contract(",->", np.float32(3), np.float32(4)) == 12
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("limit", [0, 100])
-def test_workspace_limit_bounds_the_partial_sums(limit, dtype):
+def test_workspace_limit_bounds_the_partial_sums(limit, dtype, without_direct):
     arrays = operands([(3, 40_000), (3, 40_000)], dtype)
     assert explain("ik,jk", *arrays).steps[0].workspace_bytes > 0
     with options(workspace_limit=limit):
@@ -244,7 +259,7 @@ def test_threads_share_a_kernel():
 
 def test_buffers_of_other_sizes_are_refused():
     pair = pair_of("ab,bc->ac", {"a": 40, "b": 3, "c": 2}, "float32")
-    plan = tiled.candidates(pair, hardware(), None)[0].plan
+    plan = best_plan(pair, hardware())
     with pytest.raises((RuntimeError, ValueError), match="buffers of other sizes"):
         plan.emit(
             pair, jnp.ones((39, 3), "f"), jnp.ones((3, 2), "f"), ""

@@ -10,6 +10,7 @@ import pytest
 
 from jax_cutensor import contract, explain, options, sparse
 from jax_cutensor._algorithms import target
+from jax_cutensor._algorithms.direct import algorithm as direct
 from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._algorithms.tiled import algorithm as tiled
 from tests.helpers import assert_close, forget, operands, reference
@@ -86,17 +87,19 @@ def test_not_even_letters_reach_a_kernel_or_the_cache(
     )
     monkeypatch.setattr(target, "MODEST_MS", 0)
     monkeypatch.setattr(tiled, "_SHORTLIST", 1)
+    monkeypatch.setattr(direct, "_NEAR_THE_FLOOR", float("inf"))
     for labels in ["αβγ", *HOSTILE.values()]:
         forget()
         with options(route="kernel"):
             assert product(labels, *operands(SHAPES), explain).steps[0].timings_ms
     forget()
-    (entry,) = tuning_cache.rglob("*.*")
-    assert re.fullmatch(r"[0-9a-f]{64}\.json", entry.name)
-    assert "\\u" not in entry.read_text()
-    values = {str(x) for variant in variants for x in variant.macros().values()}
-    assert values
-    assert all(re.fullmatch(r"\w+", value, re.ASCII) for value in values)
+    entries = list(tuning_cache.rglob("*.*"))
+    assert len(entries) == len({*map(type, variants)}) == 2  # One for each family.
+    for entry in entries:
+        assert re.fullmatch(r"[0-9a-f]{64}\.json", entry.name)
+        assert "\\u" not in entry.read_text()
+    flags = {flag for variant in variants for flag in compiler.definitions(variant)}
+    assert all(re.fullmatch(r"-D\w+=\w+", flag, re.ASCII) for flag in flags)
 
 
 def test_letters_of_any_script_pass_through_the_shim(imitation):

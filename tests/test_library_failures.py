@@ -11,10 +11,8 @@ import pytest
 from jax_cutensor import _shim, contract, options, sparse
 from jax_cutensor._algorithms import bench, emulation
 from jax_cutensor._algorithms.cutensor import plan as cutensor
-from jax_cutensor._algorithms.tiled import algorithm as tiled
-from jax_cutensor._hardware import NOMINAL
 from jax_cutensor._pair import Pair, Tensor
-from tests.helpers import ROOT, assert_close, operands
+from tests.helpers import ROOT, assert_close, best_plan, operands
 
 # They return no status, or only put one into words.
 INFALLIBLE = {
@@ -90,7 +88,7 @@ def tuner(imitation):
     arrays = bench._allocate(jax.devices("cpu")[0], PAIR.tensors, 2)
     memory = (*(array.unsafe_buffer_pointer() for array in arrays), 0, 0)
     dense = cutensor.Plan("64F", kernel_rank=1)
-    kernel = tiled.candidates(PAIR, NOMINAL, 0)[0].plan
+    kernel = best_plan(PAIR, limit=0)
     native = _shim.native
     yield [
         lambda device: dense.time(PAIR, device, memory, 1),
@@ -104,6 +102,7 @@ def tuner(imitation):
         lambda device: native.suggested_workspace(device, dense.contraction(PAIR)),
         lambda device: native.fill(device, memory[2], 32, bytes(8)),
         lambda device: emulation.Plan(0).time(PAIR, device, memory, 1),
+        lambda device: kernel.time(PAIR, device, memory, 2),  # This makes a graph.
         native.properties,
     ]
     del arrays  # Until now, their addresses were in use.

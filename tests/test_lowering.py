@@ -126,11 +126,14 @@ def test_sides_too_long_for_a_dot_are_multiplied_and_summed(subscripts, monkeypa
     assert_close(result, reference(subscripts, *arrays, conjugate=(False, True)))
 
 
-def test_xla_gets_merged_modes_at_high_rank():
+@pytest.mark.parametrize(
+    ("last", "seen"), [(2**18, "32x2x8388608"), (2, "x".join("2" * 12))]
+)
+def test_xla_gets_merged_modes_at_high_rank_unless_the_pair_is_modest(last, seen):
     gate = functools.partial(contract, "abcdefghijkl,Xf->abcdeXghijkl")
     with options(route="xla"):
-        program = cuda_program(gate, abstract((2,) * 12), abstract((2, 2)))
-    assert "tensor<32x2x64xf32>" in next(
+        program = cuda_program(gate, abstract((2,) * 11 + (last,)), abstract((2, 2)))
+    assert f"tensor<{seen}xf32>" in next(
         x for x in program.splitlines() if "dot_general" in x
     )
 

@@ -5,6 +5,7 @@ import functools
 import pytest
 
 from jax_cutensor import _shim, contract, explain
+from jax_cutensor._algorithms.direct import algorithm as direct
 from jax_cutensor._algorithms.plans import RefusedError
 from jax_cutensor._algorithms.tiled import algorithm as tiled
 from tests.helpers import abstract, cuda_program, custom_calls, raising
@@ -34,8 +35,9 @@ SHUFFLED = "abcdefghijklmnopqrst,Xk->tXrpnljhfdbsqomigeca"
         ("ts,sb->tb", [(4, 4), (4, 2**23)], "float32", "xla", "plain"),
         (SHUFFLED, [(2,) * 20, (2, 2)], "float32", "cutensor", "compiling"),
         ("abs,ts->abt", [(2**16, 2**16, 2), (2, 2)], "float16", "cutensor", "too long"),
-        (SHUFFLED, [(2,) * 20, (2, 2)], "complex64", "xla", "small"),
-        ("asb,ts->atb", [(300, 4, 300), (4, 4)], "float32", "xla", "small"),
+        (SHUFFLED, [(2,) * 20, (2, 2)], "complex64", "xla", "too modest"),
+        ("asb,ts->atb", [(300, 4, 300), (4, 4)], "float32", "xla", "too modest"),
+        ("asb,ts->atb", [(30, 4, 30), (4, 4)], "float32", "xla", "small"),
         ("ijk,kl->ijl", [(400, 400, 400), (400, 400)], "float32", "xla", "plain"),
         ("bji,bjk->bik", [(400, 400, 400)] * 2, "float32", "xla", "plain"),
         ("ij,jk->kij", [(400, 400)] * 2, "float32", "xla", "nothing is summed"),
@@ -60,6 +62,7 @@ SHUFFLED = "abcdefghijklmnopqrst,Xk->tXrpnljhfdbsqomigeca"
 )
 def test_auto(subscripts, shapes, dtype, route, reason, monkeypatch):
     monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+    monkeypatch.setattr(direct, "ranked", lambda *_: [])
     monkeypatch.setattr(
         tiled, "candidates", raising(RefusedError("there are no kernels"))
     )

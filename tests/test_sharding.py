@@ -17,6 +17,7 @@ from jax_cutensor._algorithms.protocol import Fit, Prospect
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._algorithms.tiled.algorithm import Tiled
 from tests.helpers import (
+    FAMILIES,
     abstract,
     assert_close,
     collectives,
@@ -107,7 +108,8 @@ def test_values_and_gradients(axis_type, case):
 
 
 @each_axis_type
-def test_each_device_loads_its_own_kernel(axis_type, imitation):
+@pytest.mark.parametrize("route", FAMILIES, indirect=True)
+def test_each_device_loads_its_own_kernel(axis_type, imitation, route):
     mesh = make_mesh(axis_type)
     arrays = shard(mesh, operands(SHAPES), specs_of(PRODUCT, {"j": "x"}))
     runs = imitation.KernelsRun()
@@ -115,17 +117,19 @@ def test_each_device_loads_its_own_kernel(axis_type, imitation):
         assert_as_jnp(
             lambda f: placed(f, PRODUCT, P()),
             arrays,
-            route="kernel",
+            route=route,
             target="jax_cutensor_kernel",
         )
     assert imitation.KernelsRun() >= runs + 4
 
 
 @each_axis_type
-def test_the_route_is_chosen_for_the_shards(axis_type, monkeypatch, caplog):
+def test_the_route_is_chosen_for_the_shards(
+    axis_type, without_direct, monkeypatch, caplog
+):
     """The whole pair is large enough for cuTENSOR, and so is a half, but no quarter."""
     arrays = operands([(64, 3, 2, 16), (3, 3, 2, 2)])
-    monkeypatch.setattr(Target, "is_small", lambda _, pair: pair.bytes < 40_000)
+    monkeypatch.setattr(Target, "is_modest", lambda _, pair: pair.bytes < 40_000)
     monkeypatch.setattr(Tiled, "prospect", lambda *_: Prospect(Fit.BAD))
     product = functools.partial(contract, "awsc,wxus->auxc")
     for shape, is_large in [((2, 2), True), ((4,), False)]:
@@ -140,6 +144,19 @@ def test_the_route_is_chosen_for_the_shards(axis_type, monkeypatch, caplog):
         assert f"sharded into {local}" in step.reason
         assert local in caplog.text
         assert_close(compiled(*sharded), np.einsum("awsc,wxus->auxc", *arrays))
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "route"), [(AUTO, "xla"), (EXPLICIT, "kernel")], ids=str
+)
+def test_a_modest_pair_gets_a_kernel_only_where_its_shards_are_known(axis_type, route):
+    types = abstract((1024, 2, 512), "complex64"), abstract((2, 2), "complex64")
+    arrays = shard(make_mesh(axis_type), map(jnp.zeros_like, types), [P("x"), P()])
+    (step,) = explain("asb,ts->atb", *arrays).steps
+    assert step.route == route
+    assert ("too modest to be worth" in step.reason) == (route == "xla")
+    lowered = jax.jit(functools.partial(contract, "asb,ts->atb")).lower(*arrays)
+    assert ("custom_call" in lowered.as_text()) == (route == "kernel")
 
 
 @each_axis_type

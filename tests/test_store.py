@@ -59,7 +59,7 @@ def test_format_1_still_opens(stored, subscripts, shapes, route):
     assert (step.route, len(step.timings_ms) >= 10) == (route, True)
 
 
-def test_a_tiling_in_format_1_keeps_its_meaning(stored, monkeypatch):
+def test_a_tiling_in_format_1_keeps_its_meaning(stored, without_direct, monkeypatch):
     plans = []
     monkeypatch.setattr(Plan, "image", lambda *both: plans.append(both))
     operands = abstract((4, 2, 2**20, 2, 8)), abstract((2,) * 4)
@@ -93,7 +93,7 @@ def test_a_pair_in_format_1_costs_only_the_measurement_of_what_is_new(
 
 
 def test_a_loser_of_format_1_is_measured_once_the_winner_cannot_run(
-    stored, monkeypatch
+    stored, without_direct, monkeypatch
 ):
     (path,) = (_disk.folder() / "v1").glob("83a8*")
     key = json.loads(path.read_bytes())["key"]

@@ -9,11 +9,10 @@ import pytest
 from benchmarks import case
 from jax_cutensor._algorithms.kernels.product import Product
 from jax_cutensor._algorithms.plans import RefusedError
-from jax_cutensor._algorithms.tiled import algorithm as tiled
 from jax_cutensor._algorithms.tiled import banks
 from jax_cutensor._algorithms.tiled.layout import Layout
 from jax_cutensor._hardware import NOMINAL
-from tests.helpers import H200, best_plan, canonical_pair
+from tests.helpers import H200, best_plan, canonical_pair, tilings
 
 CASES = [
     each
@@ -27,7 +26,7 @@ GPU = NOMINAL
 def test_every_candidate_fits_the_gpu_and_covers_the_pair(each):
     pair = canonical_pair(each.subscripts, each.shapes, each.dtypes)
     product = Product.of(pair)
-    for plan, _ in tiled.candidates(pair, GPU, None):
+    for plan, _ in tilings(pair, GPU):
         tiling, launch = plan.tiling, plan.launch(pair)
         shared, variant = launch.grid.shared_bytes, launch.variant
         assert shared == Layout(product, tiling).footprint().shared_bytes(tiling.stages)
@@ -68,7 +67,7 @@ def test_no_thread_adds_up_a_long_float32_sum_alone():
     tiling = best_plan(pair).tiling
     assert 2**34 / (tiling.chunks * tiling.workers[3]) <= 2100
     with pytest.raises(RefusedError, match="within workspace_limit"):
-        tiled.candidates(pair, GPU, 1000)
+        tilings(pair, GPU, 1000)
 
 
 def test_tensor_cores_keep_to_the_precision():
@@ -76,7 +75,7 @@ def test_tensor_cores_keep_to_the_precision():
         pair = canonical_pair(
             "ab,bc->ac", [(2**20, 32), (32, 32)], ["complex64"] * 2, precision
         )
-        return {plan.arithmetic(pair) for plan, _ in tiled.candidates(pair, GPU, None)}
+        return {plan.arithmetic(pair) for plan, _ in tilings(pair, GPU)}
 
     assert "tf32" in arithmetics("default")
     assert arithmetics("highest") == arithmetics("TF32_TF32_F32_X3") == {"float32"}

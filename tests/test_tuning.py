@@ -6,6 +6,7 @@ import gc
 import json
 import logging
 import re
+import sys
 
 import jax
 import pytest
@@ -17,7 +18,7 @@ from jax_cutensor._algorithms.cutensor.plan import Plan
 from jax_cutensor._algorithms.plans import RefusedError
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._tuning import tuner
+from jax_cutensor._tuning import progress, tuner
 from tests.helpers import (
     abstract,
     assert_close,
@@ -413,11 +414,114 @@ def test_threads_measure_a_pair_once(race, caplog):
 
 
 def test_a_long_wait_is_announced_once(race, monkeypatch, caplog):
-    monkeypatch.setattr(tuner, "_QUIET_SECONDS", 0)
-    monkeypatch.setattr(tuner, "_seconds_spent", 0)
+    monkeypatch.setattr(progress, "_WARNING_SECONDS", 0)
+    monkeypatch.setattr(progress, "_seconds_spent", 0)
     explain(SUBSCRIPTS, *TYPES)
     explain(SUBSCRIPTS, *map(abstract, SHAPES))
     assert [record.levelname for record in caplog.records] == ["WARNING"]
+
+
+@pytest.fixture
+def shown(race, monkeypatch, capsys):
+    """What a function writes to the standard error, once so long has gone on tuning."""
+
+    def run(function, *, is_terminal=True, seconds=100):
+        monkeypatch.setattr(progress, "_QUIET_SECONDS", 50)
+        monkeypatch.setattr(progress, "_WARNING_SECONDS", float("inf"))
+        monkeypatch.setattr(progress, "_seconds_spent", seconds)
+        monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+        function()
+        return capsys.readouterr().err
+
+    return run
+
+
+def left_on_the_line(text):
+    """What a terminal shows after `text`, in which each return starts again."""
+    parts = text.split("\r")
+    return functools.reduce(lambda old, new: new + old[len(new) :], parts).strip()
+
+
+def test_a_terminal_shows_the_progress_and_is_left_clean(shown):
+    def both(*arrays):
+        return contract(SUBSCRIPTS, *arrays[:2]), contract(SUBSCRIPTS, *arrays[2:])
+
+    text = shown(lambda: jax.jit(both).lower(*TYPES, *map(abstract, SHAPES)))
+    assert re.findall(r"timing (\w+) on pair (\d) of 2", text) == [
+        (name, pair) for pair in "12" for name in ("cuTENSOR", "XLA")
+    ]
+    assert "\n" not in text
+    assert not left_on_the_line(text)
+
+
+def test_an_interruption_erases_the_progress_too(shown, monkeypatch):
+    def interrupted():
+        with pytest.raises(KeyboardInterrupt):
+            step()
+
+    monkeypatch.setattr(Plan, "time", raising(KeyboardInterrupt))
+    text = shown(interrupted)
+    assert "timing cuTENSOR" in text
+    assert not left_on_the_line(text)
+
+
+@pytest.mark.parametrize(("is_terminal", "seconds"), [(False, 100), (True, 0)])
+def test_a_log_or_a_short_wait_shows_no_progress(
+    shown, tuning_cache, is_terminal, seconds
+):
+    assert not shown(lower, is_terminal=is_terminal, seconds=seconds)
+    assert entries(tuning_cache)
+
+
+def gate(state):
+    return contract(SUBSCRIPTS, state, jax.numpy.eye(3))
+
+
+def scanned(length):
+    return lambda x: jax.lax.scan(lambda x, _: (gate(x), None), x, length=length)
+
+
+def called(count):
+    """JAX keeps one jaxpr for all these calls."""
+    return lambda x: functools.reduce(lambda x, f: f(x), [jax.jit(gate)] * count, x)
+
+
+@pytest.mark.parametrize(
+    ("repeat", "measured"),
+    [
+        (gate, {900}),
+        (scanned(2), {900}),
+        (scanned(400), {2, 900}),
+        (scanned(10**6), {2}),
+        (called(20), {2, 900}),
+    ],
+    ids=["once", "a short scan", "a long scan", "an endless scan", "many calls"],
+)
+def test_only_pairs_that_take_a_share_of_the_program_are_measured(
+    race, monkeypatch, repeat, measured
+):
+    """Run once, the lesser pair takes a 450th of the time."""
+    timed = set()
+    monkeypatch.setattr(
+        Plan, "time", lambda _, pair, *__: timed.add(pair.lhs.shape[0]) or 1.0
+    )
+    states = (abstract((rows, 3, 16), "float64") for rows in (2, 900))
+    with options(route="cutensor"):
+        program = jax.jit(lambda x, y: (repeat(x), gate(y))).lower(*states).as_text()
+    assert timed == measured
+    assert len(custom_calls(program)) == 2
+
+
+def test_explain_leaves_the_same_minor_pair_to_the_rules(imitation, race):
+    chain = "asb,tu,us->atb"
+    types = [abstract(s, "float64") for s in [(900, 3, 16), (3, 3), (3, 3)]]
+    with options(route="cutensor"):
+        minor, major = explain(chain, *types).steps
+        assert (bool(minor.timings_ms), bool(major.timings_ms)) == (False, True)
+        runs = imitation.ContractionsRun()
+        jax.jit(functools.partial(contract, chain)).lower(*types)
+        assert imitation.ContractionsRun() == runs
+        assert explain("tu,us", *types[1:]).steps[0].timings_ms
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def _groups(case, outcome):
     transformations = ["vmap"] * (case.in_axes is not None) + ["vjp"] * case.has_vjp
     yield "all"
     yield f"route {case.route}"
-    yield from (f"route {case.route}, ran {route}" for route in outcome.reached)
+    yield from (f"route {case.route}, ran {name}" for name in outcome.reached)
     yield f"transformed by {' and '.join(transformations) or 'nothing'}"
     traits = {
         "non-finite inputs": case.has_non_finite,

@@ -6,7 +6,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
-from tests.helpers import FLOATS
+from tests.helpers import FAMILIES, FLOATS
 
 # A kernel takes far longer to compile than a plan or a dot does.
 ROUTES = {"auto": 0.35, "cutensor": 0.4, "kernel": 0.1, "xla": 0.15}
@@ -14,14 +14,15 @@ INTEGERS = ["bool", "int8", "uint8", "int32", "uint32", "int64"]
 MAPPED = "Z"  # The mode that `vmap` adds.
 
 _EXTENTS = [1, 2, 2, 3, 3, 4, 5, 7, 8, 16, 17, 33, 64]
-_LARGE_BYTES = 100e6  # `rules.is_small` ends just below.
+_LARGE_BYTES = 100e6  # On an H200, `Target.is_modest` ends just below.
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
     """A call of `contract`, under `vmap` if it has `in_axes`, and then perhaps `vjp`.
 
-    Its `shapes` include the mapped axes, and its `subscripts` do not.
+    Its `shapes` include the mapped axes, and its `subscripts` do not. If it names a
+    `family` of kernels, the other gets only the pairs that this one does not serve.
     """
 
     subscripts: str
@@ -37,6 +38,7 @@ class Case:
     has_vjp: bool = False
     has_non_finite: bool = False
     is_large: bool = False
+    family: str | None = None
     seed: int = 0
     index: int = 0
 
@@ -77,6 +79,9 @@ def draw(seed, index, *, allow_large=False):
     route = str(rng.choice(list(ROUTES), p=list(ROUTES.values())))
     is_large = rng.random() < 0.035 and route == "auto" and allow_large
     case = _large(rng) if is_large else _small(rng, route)
+    if is_large or route == "kernel":
+        family = _pick(rng, [*FAMILIES, *[None] * is_large])
+        case = dataclasses.replace(case, family=family)
     return dataclasses.replace(case, route=route, seed=seed, index=index)
 
 

@@ -1,6 +1,7 @@
 """Runs one case, as one program, and judges what it gives."""
 
 import contextlib
+import re
 import traceback
 from typing import NamedTuple
 
@@ -14,13 +15,13 @@ from jax_cutensor import _shim
 from jax_cutensor._algorithms.bench import _UNTUNED
 from tests import stand_in
 from tests.differential import cases, reference
-from tests.helpers import custom_calls, kernel_calls, widen
+from tests.helpers import custom_calls, favouring, kernel_calls, widen
 
 
 class Outcome(NamedTuple):
     status: str  # "passed", "refused", "wrong" or "crashed".
     detail: str = ""
-    reached: tuple[str, ...] = ()  # The routes whose custom calls the program has.
+    reached: tuple[str, ...] = ()  # Which of "cutensor", "direct" and "tiled" it calls.
     strain: float = 0.0  # The largest error, as a share of its tolerance.
 
 
@@ -71,12 +72,21 @@ def _run(case, operands, cotangent):
         if case.route in ("cutensor", "kernel") and not has_gpu():
             monkeypatch = stack.enter_context(pytest.MonkeyPatch.context())
             stack.enter_context(stand_in.activate(monkeypatch))
+        if case.family:
+            stack.enter_context(favouring(case.family))
         stack.enter_context(jax_cutensor.options(route=case.route))
         lowered = _transformed(case, contract).lower(operands, cotangent)
         outputs = jax.device_get(lowered.compile(_UNTUNED)(operands, cotangent))
     text = lowered.as_text()
-    calls = {"cutensor": custom_calls(text), "kernel": kernel_calls(text)}
-    return outputs, tuple(route for route, lines in calls.items() if lines)
+    reached = {*map(_family, kernel_calls(text))}
+    return outputs, (*["cutensor"] * bool(custom_calls(text)), *sorted(reached))
+
+
+def _family(call):
+    """As in the shim, the length of a kernel's geometry tells."""
+    geometry = re.search(r'geometry = "(.*?)"', call)[1]
+    length = len(re.findall(r"\\[0-9A-F]{2}|\\?.", geometry))
+    return {1068: "direct", 3584: "tiled"}[length]
 
 
 def _finite_in_jnp(case, operands, cotangent):

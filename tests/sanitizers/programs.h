@@ -87,12 +87,34 @@ inline std::unique_ptr<CallSite> Kernel(int32_t key) {
   return site;
 }
 
+// The part of a direct kernel's geometry that says: a sum of three terms in two chunks.
+struct DirectGeometry {
+  uint32_t fibres = 3, chunks = 2, mode_count = 1;
+  uint32_t extent = 3, reciprocal = 0, shift = 0, strides[3] = {8, 16, 0};
+  uint32_t rest[258] = {};
+};
+
+inline std::unique_ptr<CallSite> DirectKernel(int32_t key) {
+  auto site = Kernel(key);
+  DirectGeometry geometry;
+  site->SetString("geometry", {reinterpret_cast<char*>(&geometry), sizeof(geometry)});
+  site->SetScalar<uint32_t>("blocks", 2);
+  site->SetScalar<uint32_t>("adding_blocks", 4);
+  return site;
+}
+
 // These replace the real kernels, whose fibres the sanitizers cannot follow.
-extern "C" [[gnu::used]] inline void launch_contract(uint32_t, uint32_t, uint32_t,
-                                                     void** arguments) {
+extern "C" [[gnu::used]] inline void launch_contract(uint32_t blocks, uint32_t,
+                                                     uint32_t, void** arguments) {
   auto buffer = [&](int index) { return *static_cast<double**>(arguments[index]); };
+  // The driver reads the whole of either geometry. Only the direct one has two blocks.
   SimpleGeometry geometry;
-  std::memcpy(&geometry, arguments[4], sizeof(geometry));
+  DirectGeometry direct;
+  if (blocks == 1) {
+    std::memcpy(&geometry, arguments[4], sizeof(geometry));
+  } else {
+    std::memcpy(&direct, arguments[4], sizeof(direct));
+  }
   for (uint64_t i = 0; i < geometry.out_size; ++i) {
     buffer(3)[i] = 0;
     for (int k = 0; k < 3; ++k) {

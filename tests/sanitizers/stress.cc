@@ -32,7 +32,7 @@ namespace {
 
 constexpr int kThreads = 8, kDevices = 3;
 constexpr int kCapacity = jax_cutensor::kCacheCapacity;
-constexpr Program* kPrograms[] = {Dense, BlockSparse, Kernel, Emulated};
+constexpr Program* kPrograms[] = {Dense, BlockSparse, Kernel, DirectKernel, Emulated};
 
 void Expect(bool condition, const std::string& complaint) {
   if (condition) return;
@@ -142,7 +142,7 @@ void BadCallsTouchNothing() {
       ExpectRefusal(*site, NewBuffers());
     }
   }
-  for (size_t length : {0, 3583, 3584, 5000}) {
+  for (size_t length : {0, 1067, 1068, 3583, 3584, 5000}) {
     auto site = Kernel(1);
     site->SetString("geometry", std::string(length, '\xff'));
     ExpectRefusal(*site, NewBuffers());

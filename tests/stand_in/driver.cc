@@ -30,6 +30,7 @@ thread_local float capture_began_ms;
 struct Kernel {
   void (*launch)(uint32_t blocks, uint32_t threads, uint32_t shared_bytes, void**);
   int device;
+  bool takes_time;  // Adding partial sums takes none.
 };
 
 // It owns its kernels, so AddressSanitizer sees one that is launched too late.
@@ -156,7 +157,8 @@ int cuModuleLoadData(LoadedModule** module, const char* image) {
   *module = new LoadedModule{library};
   for (std::string name : {"contract", "add_partials"}) {
     if (void* launch = dlsym(library, ("launch_" + name).c_str())) {
-      (*module)->kernels[name] = {decltype(Kernel::launch)(launch), ActiveDevice()};
+      (*module)->kernels[name] = {decltype(Kernel::launch)(launch), ActiveDevice(),
+                                  name == "contract"};
     }
   }
   return kOk;
@@ -189,7 +191,7 @@ int cuLaunchKernel(const Kernel* kernel, uint32_t blocks, uint32_t, uint32_t,
     return kInvalid;
   }
   kernel->launch(blocks, threads, shared_bytes, arguments);
-  if (shared_bytes > 0) clock_ms += launch_ms;  // Adding partial sums takes no time.
+  if (kernel->takes_time) clock_ms += launch_ms;
   return kernels_run.Add(1), kOk;
 }
 

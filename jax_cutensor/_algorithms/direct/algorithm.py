@@ -1,4 +1,4 @@
-"""Which pairs are thin, and how long the direct kernels should take on them."""
+"""Which pairs are thin, and the ways in which a direct kernel can run them."""
 
 import dataclasses
 import functools
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from jax_cutensor._algorithms import traits
 from jax_cutensor._algorithms.bench import Bench
-from jax_cutensor._algorithms.direct import launch
+from jax_cutensor._algorithms.direct import launch, model
 from jax_cutensor._algorithms.direct.launch import THREADS, Plan
 from jax_cutensor._algorithms.kernels.algorithm import (
     Kernels,
@@ -17,15 +17,13 @@ from jax_cutensor._algorithms.kernels.algorithm import (
 from jax_cutensor._algorithms.kernels.product import (
     BATCH,
     ROWS,
-    SECTOR_BYTES,
     TERMS,
-    WARP,
     WIDEST_ACCESS,
     Product,
 )
 from jax_cutensor._algorithms.protocol import Estimate, Fit, Prospect
 from jax_cutensor._algorithms.target import Target
-from jax_cutensor._hardware import LAUNCH_MS, Hardware
+from jax_cutensor._hardware import Hardware
 from jax_cutensor._integers import ceil_div
 from jax_cutensor._pair import Pair
 
@@ -33,6 +31,7 @@ _REACH = 2**32  # Offsets have 32 bits.
 _MOST_REGISTERS = 64  # For a thread's fibres, and as many again for its sums.
 _LARGEST_OPERATOR = 256  # Entries.
 _LONGEST_FLOAT32_SUM = 2048  # Additions in series, beyond which rounding adds up.
+_BLOCKS_PER_PROCESSOR = 2  # So many keep memory busy in a long sum.
 _NEAR_THE_FLOOR = 1.5
 
 
@@ -81,7 +80,7 @@ def ranked(
     if max(tensor.bytes for tensor in product.tensors) >= _REACH:
         return []
     plans = dict.fromkeys(_plans(product, hardware, limit))
-    estimates = [(_milliseconds(product, plan, hardware), plan) for plan in plans]
+    estimates = [(model.milliseconds(product, plan, hardware), plan) for plan in plans]
     return sorted(estimates, key=lambda estimate: estimate[0])
 
 
@@ -138,31 +137,3 @@ def _chunk_counts(
     filling = _BLOCKS_PER_PROCESSOR * hardware.processors // sides.batch
     counts = {fewest, max(fewest, min(filling, most))}
     return sorted(count for count in counts if count <= most)
-
-
-_BLOCKS_PER_PROCESSOR = 2
-
-
-def _milliseconds(product: Product, plan: Plan, hardware: Hardware) -> float:
-    sides, modes = product.sides(product.extents), plan.long_modes(product)
-    warp = [launch.offsets_of(modes, lane) for lane in range(WARP)]
-    moved = 0.0
-    for role in (0, 1) if plan.is_sum else (0, 2):
-        sectors = {offsets[role] // SECTOR_BYTES for offsets in warp}
-        waste = (
-            len(sectors) * SECTOR_BYTES / (WARP * plan.width * product.itemsizes[role])
-        )
-        moved += product.tensors[role].bytes * max(1, waste)
-    fibres = math.prod(mode.extent for mode in modes)
-    blocks = sides.batch * plan.chunks if plan.is_sum else ceil_div(fibres, THREADS)
-    busy = min(blocks, hardware.processors)
-    products = math.prod(sides) * product.widths.products
-    rate = (
-        hardware.rates.float64 if product.widths.is_double else hardware.rates.float32
-    )
-    loads = 0 if plan.is_sum else math.prod(sides) / plan.width / WARP
-    cycles = math.hypot(moved / 24, 1.3 * 2 * products / rate, 3 * loads) / busy
-    size = product.bytes
-    memory_ms = 1.08 * hardware.missed_share(size) * hardware.memory_ms(size)
-    launches = 1 + 0.5 * plan.is_sum + (plan.chunks > 1)
-    return launches * LAUNCH_MS + max(memory_ms, cycles / hardware.cycles_per_ms)
