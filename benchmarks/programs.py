@@ -36,7 +36,6 @@ class FirstCall(NamedTuple):
     seconds: float
     temporary_bytes: int
     executable: tuple[Any, Any, Any]
-    arguments: list[Any]
 
 
 def _flat_program(job: Job, is_ours: bool) -> tuple[Callable[..., Any], list[Any]]:
@@ -67,15 +66,14 @@ def _first_call(job: Job, cache: Path | None) -> FirstCall:
         (first - start) - (time.perf_counter() - first),
         compiled.memory_analysis().temp_size_in_bytes,
         serialize_executable.serialize(compiled),
-        jax.device_get(arguments) if cache is None else [],
     )
 
 
 def _compare(job: Job, theirs: FirstCall, ours: FirstCall) -> dict[str, Any]:
     with contextlib.suppress(_shim.MissingCutensorError):
         _shim.load_cutensor()  # Lowering would have, and a loaded program may need it.
+    _, arguments = _flat_program(job, is_ours=False)
     with jax.enable_x64(True):
-        arguments = jax.device_put(theirs.arguments)
         programs = {
             side: serialize_executable.deserialize_and_load(
                 *call.executable, execution_devices=jax.devices()[:1]

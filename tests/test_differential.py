@@ -19,7 +19,8 @@ from tests.helpers import FAMILIES, ROOT
 
 DRAWN = [cases.draw(0, index, allow_large=True) for index in range(1000)]
 SMALL = [case for case in DRAWN if not case.is_large]
-SLICE = SMALL[:110]
+# Few pairs are thin enough for the direct kernels, so more of their cases are taken.
+SLICE = SMALL[:110] + [case for case in SMALL[110:] if case.family == "direct"][:10]
 PRODUCT = Case("ij,jk->ik", ((5, 4), (4, 6)), ("complex64",) * 2, (False, True), "xla")
 LONG_SUM = dataclasses.replace(PRODUCT, shapes=((5, 4001), (4001, 6)))
 

@@ -353,3 +353,19 @@ def test_a_modest_gate_gets_a_kernel_unmeasured_and_a_small_one_xla(
     assert len(kernel_calls(program)) == (route == "kernel")
     assert (imitation.KernelsRun(), imitation.PlansMade()) == before
     assert not list(tuning_cache.rglob("*.json"))
+
+
+@pytest.mark.parametrize(("trips", "calls"), [(1, 0), (10, 1)])
+def test_a_slight_gain_repays_a_custom_call_only_in_a_loop(
+    imitation, monkeypatch, trips, calls
+):
+    monkeypatch.setattr(_shim, "properties", lambda gpu: H200)
+
+    def evolve(state, gate):
+        def step(x, _):
+            return contract(SUBSCRIPTS, x, gate), None
+
+        return jax.lax.scan(step, state, length=trips)[0]
+
+    types = abstract((128, 2, 256)), abstract((2, 2))
+    assert len(kernel_calls(jax.jit(evolve).lower(*types).as_text())) == calls

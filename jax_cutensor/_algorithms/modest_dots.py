@@ -24,7 +24,6 @@ _STEP_CYCLES = 290  # At least, however fast the arithmetic.
 # that works element by element. A custom call forfeits that, and any other fusion.
 _COPIES_LEFT = 0.6
 _AFTER_FUSION = 0.9
-_FUSED_LAUNCHES = 0.4
 
 
 def estimate(pair: Pair, copied_bytes: int, hardware: Hardware) -> Estimate:
@@ -50,7 +49,6 @@ def estimate(pair: Pair, copied_bytes: int, hardware: Hardware) -> Estimate:
         copies_ms = _COPIES_LEFT * (LAUNCH_MS + moving_ms)
 
     ms = _AFTER_FUSION * (launches_ms + product_ms + padding_ms + copies_ms)
-    ms -= _FUSED_LAUNCHES * LAUNCH_MS
     if padding_ms > copies_ms:
         return Estimate(ms, "the product is too narrow for cuBLAS")
     return Estimate(ms, "XLA would spend time on copies" if copies_ms else "XLA cannot")

@@ -25,6 +25,7 @@ class Target:
       gpu: one of the program's GPUs in this process, if it has any.
       knows_hardware: false for an export, and for a program on several models of GPU.
       is_alone: whether no other process must lower the same program.
+      is_in_loop: whether the program runs the problem mostly in loops.
       obstacle: why only plain JAX can run there, if that is so.
     """
 
@@ -34,6 +35,7 @@ class Target:
     knows_hardware: bool = False
     is_alone: bool = True
     obstacle: str | None = None
+    is_in_loop: bool = False
 
     @classmethod
     def unknown(cls, options: Options, obstacle: str | None = None) -> "Target":

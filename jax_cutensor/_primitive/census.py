@@ -1,8 +1,7 @@
-"""Counts the pairs of the program that is being lowered, and how often each runs."""
+"""Lists the pairs of the program that is being lowered, and how often each runs."""
 
-import collections
 import weakref
-from typing import Any
+from typing import Any, TypeAlias
 
 from jax.extend.core import jaxprs_in_params, primitives
 
@@ -16,6 +15,8 @@ from jax_cutensor._tuning.agenda import Agenda
 
 _WHILE_TRIPS = 10  # A guess, since a `while_loop` does not say.
 
+_Calls: TypeAlias = list[tuple[Pair, int]]
+
 _agendas: weakref.WeakKeyDictionary[Any, dict[Target, Agenda[Pair]]] = (
     weakref.WeakKeyDictionary()
 )
@@ -27,27 +28,25 @@ def agenda(target: Target) -> Agenda[Pair] | None:
         return None
     agendas = _agendas.setdefault(program.jaxpr, {})
     if target not in agendas:
-        runs = _runs(program.jaxpr, target.options, {})
-        agendas[target] = placement.agenda_of(runs.items(), target.hardware)
+        calls = _calls(program.jaxpr, target.options, {})
+        agendas[target] = placement.agenda_of(calls, target.hardware)
     return agendas[target]
 
 
-def _runs(
-    jaxpr: Any, options: Options, known: dict[Any, collections.Counter[Pair]]
-) -> collections.Counter[Pair]:
-    """`known` holds the jaxprs that were counted, as one may be called many times."""
+def _calls(jaxpr: Any, options: Options, known: dict[Any, _Calls]) -> _Calls:
+    """`known` holds the jaxprs that were read, as one may be called many times."""
     if jaxpr in known:
         return known[jaxpr]
-    runs = known[jaxpr] = collections.Counter()
+    calls = known[jaxpr] = []
     for equation in jaxpr.eqns:
         params = dict(equation.params)
         if equation.primitive is contract_p and params.pop("options") == options:
             del params["out_sharding"]
-            runs[to_pair(*(x.aval for x in equation.invars), **params)] += 1
+            calls.append((to_pair(*(x.aval for x in equation.invars), **params), 1))
         for inner in jaxprs_in_params(params):
-            for pair, count in _runs(inner, options, known).items():
-                runs[pair] += count * _trips(equation)
-    return runs
+            within, trips = _calls(inner, options, known), _trips(equation)
+            calls += [(pair, count * trips) for pair, count in within]
+    return calls
 
 
 def _trips(equation: Any) -> int:

@@ -1,7 +1,7 @@
 """Decides where and how a pair runs. Lowering and `explain` both ask here."""
 
-import collections
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -79,12 +79,10 @@ def _obstacle(pair: Pair, target: Target, sharded: Sharded) -> str | None:
     return None
 
 
-def agenda_of(runs: Iterable[tuple[Pair, int]], hardware: Hardware) -> Agenda[Pair]:
-    """For a program that runs each of these pairs so many times."""
-    totals: collections.Counter[Pair] = collections.Counter()
-    for pair, count in runs:
-        totals[pair.canonical()] += count
-    return Agenda(totals, hardware)
+def agenda_of(calls: Iterable[tuple[Pair, int]], hardware: Hardware) -> Agenda[Pair]:
+    """For a program that has these calls, each in loops of so many trips."""
+    canonical = functools.cache(Pair.canonical)
+    return Agenda(((canonical(pair), trips) for pair, trips in calls), hardware)
 
 
 def decide(pair: Pair, target: Target, agenda: Agenda[Pair] | None = None) -> Decision:

@@ -21,7 +21,7 @@ def choose(
     agenda: Agenda[P] | None = None,
 ) -> Decision:
     """The plan to run. A route that the user named raises if it has none."""
-    agenda = agenda or Agenda({}, target.hardware)
+    agenda = agenda or Agenda((), target.hardware)
     # Kernels compile in the background, while this thread goes on to search for more.
     for upcoming in agenda.take_upcoming(problem):
         Contest(upcoming, algorithms, agenda.target_for(upcoming, target)).prepare()
@@ -144,35 +144,37 @@ class Contest(Generic[P]):
                 )
             except RefusedError as refusal:
                 self._objections[algorithm] = str(refusal)
-        return dict(sorted(estimates.items(), key=lambda item: item[1].ms))
+        # A tie goes to the algorithm that is listed first.
+        ranked = sorted(estimates, key=lambda a: (estimates[a].ms, rivals.index(a)))
+        return {algorithm: estimates[algorithm] for algorithm in ranked}
 
     def _by_estimate(
         self, rivals: Sequence[Algorithm[P]], *, is_memory_short: bool
     ) -> Decision | None:
         problem, target = self._problem, self._target
-        estimates = self._estimates(rivals)
-        for algorithm in list(estimates):
-            try:
-                plan = algorithm.default_plan(problem, target)
-                if is_memory_short and self.baseline in rivals:
-                    self._require_lean(plan)
-                algorithm.make_ready(plan, problem, target)
-            except RefusedError as refusal:
-                self._objections[algorithm] = str(refusal)
-                del estimates[algorithm]
-                continue
-            if algorithm is self.baseline:
-                hope = "only a measurement could favour another route"
-                if problem.is_static and target.is_modest(problem):
-                    hope = "no other route should be faster"
-                reasons = [hope * (len(estimates) > 1), self.objections()]
-                reason = "; ".join(filter(None, reasons))
-            elif theirs := estimates.get(self.baseline):
-                reason = f"{estimates[algorithm].reason}, and {theirs.reason}"
-            else:
-                reason = ""
-            return Decision(algorithm.route, plan, reason)
-        return None
+        if not (estimates := self._estimates(rivals)):
+            return None
+        algorithm, *others = estimates
+        try:
+            plan = algorithm.default_plan(problem, target)
+            if is_memory_short and self.baseline in rivals:
+                self._require_lean(plan)
+            algorithm.make_ready(plan, problem, target)
+        except RefusedError as refusal:
+            self._objections[algorithm] = str(refusal)
+            # A rival that had no chance against this one may have one now.
+            left = [each for each in rivals if each in others]
+            return self._by_estimate(left, is_memory_short=is_memory_short)
+        if algorithm is self.baseline:
+            hope = "only a measurement could favour another route"
+            if problem.is_static and target.is_modest(problem):
+                hope = "no other route should be faster"
+            reason = "; ".join(filter(None, [hope * bool(others), self.objections()]))
+        elif theirs := estimates.get(self.baseline):
+            reason = f"{estimates[algorithm].reason}, and {theirs.reason}"
+        else:
+            reason = ""
+        return Decision(algorithm.route, plan, reason)
 
     def _require_lean(self, plan: Plan) -> None:
         problem = self._problem

@@ -21,7 +21,7 @@ from jax_cutensor._algorithms.kernels.product import (
     WIDEST_ACCESS,
     Product,
 )
-from jax_cutensor._algorithms.protocol import Estimate, Fit, Prospect
+from jax_cutensor._algorithms.protocol import Fit, Prospect
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._integers import ceil_div
@@ -51,9 +51,8 @@ class Direct(Kernels):
             return Prospect(Fit.BAD, objection or "")
         return Prospect(Fit.POOR, objection) if objection else Prospect()
 
-    def estimate(self, pair: Pair, target: Target) -> Estimate:
-        ms, _ = _ranked(pair, target)[0]
-        return Estimate(ms, f"a kernel should take {ms:.2g} ms")
+    def device_ms(self, pair: Pair, target: Target) -> float:
+        return _ranked(pair, target)[0][0]
 
     def default_plan(self, pair: Pair, target: Target) -> Plan:
         return self.shortlist(pair, target)[0]

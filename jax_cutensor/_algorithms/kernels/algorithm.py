@@ -1,22 +1,31 @@
 """What any of our kernels needs of a pair and of the machine."""
 
 import abc
+import math
 from collections.abc import Sequence
 
 from jax_cutensor import _precision
 from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._algorithms.kernels.plan import KernelPlan
 from jax_cutensor._algorithms.plans import RefusedError, UnavailableError
-from jax_cutensor._algorithms.protocol import Algorithm, require_custom_calls
+from jax_cutensor._algorithms.protocol import Algorithm, Estimate, require_custom_calls
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._errors import warn_once
 from jax_cutensor._pair import Pair
 
 OLDEST_CAPABILITY = 80  # It is the first with asynchronous copies.
 
+# Outside a loop, a chain of custom calls takes this long for each, however quick their
+# kernels are. In a loop, kernels were measured to follow each other with little gap.
+_CALL_MS = 0.004
+
 
 class Kernels(Algorithm[Pair]):
     route = "kernel"
+
+    @abc.abstractmethod
+    def device_ms(self, pair: Pair, target: Target) -> float:
+        """What the default plan should take on the device, among other kernels."""
 
     @abc.abstractmethod
     def default_plan(self, pair: Pair, target: Target) -> KernelPlan: ...
@@ -24,6 +33,10 @@ class Kernels(Algorithm[Pair]):
     @abc.abstractmethod
     def shortlist(self, pair: Pair, target: Target) -> Sequence[KernelPlan]:
         """The plans that are compiled for a measurement."""
+
+    def estimate(self, pair: Pair, target: Target) -> Estimate:
+        ms = with_its_call(self.device_ms(pair, target), target)
+        return Estimate(ms, f"a kernel should take {ms:.2g} ms")
 
     def prepare(self, pair: Pair, target: Target) -> None:
         if target.can_measure(pair):
@@ -36,6 +49,11 @@ class Kernels(Algorithm[Pair]):
         # A kernel that was chosen is usually on disk, and then NVRTC is not loaded.
         if not target.is_imagined:
             plan.image(pair)
+
+
+def with_its_call(device_ms: float, target: Target) -> float:
+    """A kernel's time in a program. The call's own cost overlaps a long kernel."""
+    return device_ms if target.is_in_loop else math.hypot(device_ms, _CALL_MS)
 
 
 def require_served(pair: Pair, target: Target) -> None:

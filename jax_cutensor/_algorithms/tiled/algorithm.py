@@ -12,14 +12,11 @@ from jax_cutensor._algorithms.kernels.algorithm import (
     Kernels,
     require_compiler,
     require_served,
+    with_its_call,
 )
 from jax_cutensor._algorithms.kernels.product import Product
 from jax_cutensor._algorithms.plans import RefusedError
-from jax_cutensor._algorithms.protocol import (
-    Estimate,
-    Fit,
-    Prospect,
-)
+from jax_cutensor._algorithms.protocol import Fit, Prospect
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._algorithms.tiled import fitting, model, search
 from jax_cutensor._algorithms.tiled.plan import Plan
@@ -30,6 +27,8 @@ from jax_cutensor._pair import Pair
 # An export holds PTX for the oldest GPU, in the least shared memory that any has.
 _PORTABLE = Hardware(OLDEST_CAPABILITY, 108, 100 << 10, 1.41e6, 2e9, 40 << 20)
 
+# The model is of a kernel that runs repeatedly. After other kernels it takes longer.
+_COLD_START_MS = 0.0012
 _BEST_TILINGS = 1.1  # Times the floor. They seldom come nearer.
 _SHORTLIST = 7
 _NO_CHANCE = 1.3  # Times the best estimate.
@@ -55,10 +54,8 @@ class Tiled(Kernels):
             return Prospect(Fit.BAD, objection or "")
         return Prospect(Fit.POOR, objection) if objection else Prospect()
 
-    def estimate(self, pair: Pair, target: Target) -> Estimate:
-        """It can be a third too low, but the rivals are seldom that near their own."""
-        ms = _candidates(pair, target)[0].ms
-        return Estimate(ms, f"a kernel should take {ms:.2g} ms")
+    def device_ms(self, pair: Pair, target: Target) -> float:
+        return _candidates(pair, target)[0].ms + _COLD_START_MS
 
     def default_plan(self, pair: Pair, target: Target) -> Plan:
         return _candidates(pair, target)[0].plan
@@ -66,9 +63,9 @@ class Tiled(Kernels):
     def bound_ms(self, pair: Pair, target: Target) -> float:
         hardware = target.hardware
         if target.is_modest(pair):
-            return model.least_ms(
-                Product.of(pair), hardware, hardware.arithmetic_ms(pair)
-            )
+            arithmetic_ms = hardware.arithmetic_ms(pair)
+            least_ms = model.least_ms(Product.of(pair), hardware, arithmetic_ms)
+            return with_its_call(least_ms + _COLD_START_MS, target)
         return _BEST_TILINGS * hardware.floor_ms(pair)
 
     def shortlist(self, pair: Pair, target: Target) -> list[Plan]:

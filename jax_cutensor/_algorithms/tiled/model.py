@@ -37,7 +37,7 @@ _FLOAT64_CORE_REGISTERS = 64  # With fewer, the assembler refuses their instruct
 
 
 class Constants(NamedTuple):
-    """The defaults were fitted to about 3,000 timings on an H200."""
+    """The defaults fit large pairs on an H200, and modest ones on an H100."""
 
     # The rates of memory, as shares of its peak bandwidth.
     read_share: float = 1.125
@@ -77,9 +77,7 @@ class Constants(NamedTuple):
     ramp: float = 0.231
     serial_cost: float = 0.469
     part_sector_cost: float = 0.885
-    scalar_drag: float = (
-        0.11  # Plain multipliers were seen to slow memory as they work.
-    )
+    scalar_drag: float = 0.11  # Plain multipliers slow memory as they work.
 
     # Memory is slower under blocks that take many tiles, and more so in few waves.
     drift: float = 0.0689
