@@ -161,7 +161,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         calls = _first_calls([*((job, None) for job in jobs), *ours], arguments.jobs)
         warm = _first_calls(ours, arguments.jobs) if arguments.warm else []
 
-    print("Each pair is without us, then with. First calls: theirs, cold and warm.")
+    print("Each pair is without us, then with. First calls: theirs, cold, any warm.")
     rows = []
     with _processes(1, tasks_each=None) as timer:
         for index, job in enumerate(jobs):

@@ -82,6 +82,15 @@ def is_compiled_apart(equation: JaxprEqn) -> bool:
     return equation.primitive.name in names or place not in (None, "device")
 
 
+def is_on_the_host(equation: JaxprEqn) -> bool:
+    """Whether `compute_on` sends it, and any jaxpr in it, to the CPU."""
+    places = (
+        equation.params.get("compute_type"),
+        getattr(equation.ctx, "compute_type", None),
+    )
+    return "device_host" in places
+
+
 def is_plain_dot(dot: JaxprEqn) -> bool:
     """Whether a `dot_general` asks nothing about where and in what order it sums."""
     types: list[Any] = [x.aval for x in (*dot.invars, *dot.outvars)]

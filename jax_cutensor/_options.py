@@ -100,8 +100,8 @@ def options(
       route: `"auto"` chooses for each pair of tensors. `"xla"` works everywhere.
         `"cutensor"` and `"kernel"` never fall back: where they cannot run, they raise
         with the reason.
-      autotune: whether large pairs are timed while they are compiled, to find their
-        fastest plan. Otherwise rules decide, the same way in every run.
+      autotune: whether a program's costly pairs are timed while it is compiled, to find
+        their fastest plans. Otherwise rules decide, the same way in every run.
       workspace_limit: the most bytes that cuTENSOR or a kernel may use beside one
         pair's operands and result. `"auto"` also avoids XLA where its copies would
         exceed this. It may have a unit, as in `"1.5 GiB"`.

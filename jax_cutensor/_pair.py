@@ -27,13 +27,19 @@ class Subscripts(NamedTuple):
 
     @classmethod
     def of_dot(cls, lhs_rank: int, rhs_rank: int, dimensions: Any) -> "Subscripts":
-        """Those of a `dot_general` with these dimension numbers."""
+        """Those of a `dot_general` with these dimension numbers.
+
+        The summed modes are in alphabetical order, as an einsum's dot lists them so.
+        """
         (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimensions
-        shared = dict(
-            zip((*rhs_summed, *rhs_batch), (*lhs_summed, *lhs_batch), strict=True)
+        order = dict.fromkeys((*lhs_summed, *range(lhs_rank)))
+        names = {axis: get_symbol(place) for place, axis in enumerate(order)}
+        lhs = "".join(names[axis] for axis in range(lhs_rank))
+        partners = zip(
+            (*rhs_summed, *rhs_batch), (*lhs_summed, *lhs_batch), strict=True
         )
-        lhs = "".join(map(get_symbol, range(lhs_rank)))
-        rhs = "".join(get_symbol(shared.get(i, lhs_rank + i)) for i in range(rhs_rank))
+        shared = {right: names[left] for right, left in partners}
+        rhs = "".join(shared.get(i, get_symbol(lhs_rank + i)) for i in range(rhs_rank))
         batch = "".join(lhs[axis] for axis in lhs_batch)
         free = "".join(mode for mode in lhs + rhs if (mode in lhs) != (mode in rhs))
         return cls(lhs, rhs, batch + free)

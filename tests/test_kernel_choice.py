@@ -6,6 +6,7 @@ import types
 
 import jax
 import pytest
+from jax.experimental import compute_on
 
 from jax_cutensor import _compat, _shim, contract, explain, options
 from jax_cutensor._algorithms import bench, target
@@ -355,9 +356,10 @@ def test_a_modest_gate_gets_a_kernel_unmeasured_and_a_small_one_xla(
     assert not list(tuning_cache.rglob("*.json"))
 
 
+@pytest.mark.parametrize("devices", [1, 4])
 @pytest.mark.parametrize(("trips", "calls"), [(1, 0), (10, 1)])
 def test_a_slight_gain_repays_a_custom_call_only_in_a_loop(
-    imitation, monkeypatch, trips, calls
+    imitation, monkeypatch, trips, calls, devices
 ):
     monkeypatch.setattr(_shim, "properties", lambda gpu: H200)
 
@@ -367,5 +369,23 @@ def test_a_slight_gain_repays_a_custom_call_only_in_a_loop(
 
         return jax.lax.scan(step, state, length=trips)[0]
 
-    types = abstract((128, 2, 256)), abstract((2, 2))
-    assert len(kernel_calls(jax.jit(evolve).lower(*types).as_text())) == calls
+    explicit = (jax.sharding.AxisType.Explicit,)
+    cpus = jax.devices("cpu")[:devices]
+    with jax.set_mesh(jax.make_mesh((devices,), ("x",), explicit, devices=cpus)):
+        state = jax.ShapeDtypeStruct((devices * 128, 2, 256), "f", sharding=jax.P("x"))
+        program = jax.jit(evolve).lower(state, abstract((2, 2))).as_text()
+    assert len(kernel_calls(program)) == calls
+
+
+def test_a_pair_that_is_computed_on_the_host_gets_no_kernel(imitation, monkeypatch):
+    monkeypatch.setattr(_shim, "properties", lambda gpu: H200)
+    gate = functools.partial(contract, SUBSCRIPTS)
+    try:
+        on_the_host = compute_on.compute_on("device_host")(jax.jit(gate))
+    except TypeError:  # Later versions of JAX take the function first.
+        on_the_host = compute_on.compute_on(
+            gate, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device
+        )
+    arrays = abstract((512, 2, 512), "complex64"), abstract((2, 2), "complex64")
+    assert not kernel_calls(jax.jit(on_the_host).lower(*arrays).as_text())
+    assert kernel_calls(jax.jit(gate).lower(*arrays).as_text())

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from jax_cutensor import _shim, accelerate, contract
+from jax_cutensor import _shim, accelerate, contract, dot_general, tensordot
 from tests.helpers import CONJUGATIONS, abstract, cuda_program, with_gradients
 
 EXTENTS = {"i": 3, "j": 4, "k": 5, "l": 6, "m": 8, "b": 7, "c": 9}
@@ -119,6 +119,22 @@ def test_accelerate_keeps_a_dot_whose_neighbours_it_folds():
     types = types_of("ijk,lij->", "complex64")
     expected = dots(with_gradients(product), *types)
     assert dots(with_gradients(accelerate(product)), *types) == expected
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "axes"),
+    [
+        (tensordot, jnp.tensordot, ((2, 0), (1, 2))),
+        (dot_general, lax.dot_general, (((2, 0), (1, 2)), ((), ()))),
+        (dot_general, lax.dot_general, (((), ()), ((2, 0), (1, 2)))),
+    ],
+)
+def test_functions_that_number_their_axes(ours, theirs, axes):
+    def spelt(product):
+        both = with_gradients(lambda a, b: product(a, b, axes))
+        return dots(both, *types_of("ijk,lki->", "float32"))
+
+    assert spelt(ours) == spelt(theirs)
 
 
 def test_a_state_of_many_qubits_keeps_its_modes():

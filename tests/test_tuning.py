@@ -7,6 +7,7 @@ import json
 import logging
 import re
 import sys
+import types
 
 import jax
 import pytest
@@ -19,9 +20,11 @@ from jax_cutensor._algorithms.plans import RefusedError
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._tuning import progress, tuner
+from jax_cutensor._tuning.agenda import Agenda, Use
 from tests.helpers import (
     abstract,
     assert_close,
+    canonical_pair,
     custom_calls,
     exporter,
     forget,
@@ -473,6 +476,14 @@ def test_a_log_or_a_short_wait_shows_no_progress(
     assert entries(tuning_cache)
 
 
+def test_a_stream_that_can_only_write_shows_no_progress(race, monkeypatch):
+    written = []
+    monkeypatch.setattr(progress, "_seconds_spent", 100)
+    monkeypatch.setattr(sys, "stderr", types.SimpleNamespace(write=written.append))
+    assert step().timings_ms
+    assert not written
+
+
 def gate(state):
     return contract(SUBSCRIPTS, state, jax.numpy.eye(3))
 
@@ -512,16 +523,27 @@ def test_only_pairs_that_take_a_share_of_the_program_are_measured(
     assert len(custom_calls(program)) == 2
 
 
+def test_many_pairs_of_one_size_are_not_all_minor():
+    nominal = target.Target.imagined(Options())
+    pairs = [
+        canonical_pair("a,a->", [(10**8 + extra,)] * 2, ["float32"] * 2)
+        for extra in range(200)
+    ]
+    agenda = Agenda([(pair, Use()) for pair in pairs], nominal.hardware)
+    targets = (agenda.target_for(pair, nominal) for pair in pairs)
+    assert sum(each.options.autotune for each in targets) == 180
+
+
 def test_explain_leaves_the_same_minor_pair_to_the_rules(imitation, race):
     chain = "asb,tu,us->atb"
-    types = [abstract(s, "float64") for s in [(900, 3, 16), (3, 3), (3, 3)]]
+    operand_types = [abstract(s, "float64") for s in [(900, 3, 16), (3, 3), (3, 3)]]
     with options(route="cutensor"):
-        minor, major = explain(chain, *types).steps
+        minor, major = explain(chain, *operand_types).steps
         assert (bool(minor.timings_ms), bool(major.timings_ms)) == (False, True)
         runs = imitation.ContractionsRun()
-        jax.jit(functools.partial(contract, chain)).lower(*types)
+        jax.jit(functools.partial(contract, chain)).lower(*operand_types)
         assert imitation.ContractionsRun() == runs
-        assert explain("tu,us", *types[1:]).steps[0].timings_ms
+        assert explain("tu,us", *operand_types[1:]).steps[0].timings_ms
 
 
 @pytest.mark.parametrize(

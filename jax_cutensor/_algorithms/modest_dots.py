@@ -51,7 +51,9 @@ def estimate(pair: Pair, copied_bytes: int, hardware: Hardware) -> Estimate:
     ms = _AFTER_FUSION * (launches_ms + product_ms + padding_ms + copies_ms)
     if padding_ms > copies_ms:
         return Estimate(ms, "the product is too narrow for cuBLAS")
-    return Estimate(ms, "XLA would spend time on copies" if copies_ms else "XLA cannot")
+    if copies_ms:
+        return Estimate(ms, "XLA would spend time on copies")
+    return Estimate(ms, f"XLA's dot should take {ms:.2g} ms")
 
 
 def _step_cycles(pair: Pair, hardware: Hardware) -> float:

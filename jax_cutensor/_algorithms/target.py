@@ -25,7 +25,7 @@ class Target:
       gpu: one of the program's GPUs in this process, if it has any.
       knows_hardware: false for an export, and for a program on several models of GPU.
       is_alone: whether no other process must lower the same program.
-      is_in_loop: whether the program runs the problem mostly in loops.
+      is_in_loop: whether the problem's calls are mostly inside loops.
       obstacle: why only plain JAX can run there, if that is so.
     """
 

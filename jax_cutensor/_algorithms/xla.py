@@ -90,7 +90,9 @@ class Xla(Algorithm[Pair]):
             return modest_dots.estimate(pair, copied_bytes(pair), target.hardware)
         hardware, bound = target.hardware, self.bound_ms(pair, target)
         floor = hardware.floor_ms(pair)
-        reason = "XLA would spend time on copies" if bound > floor else "XLA cannot"
+        reason = (
+            "XLA would spend time on copies" if bound > floor else "XLA is no faster"
+        )
         if penalty := traits.complex_penalty_ms(pair, hardware):
             reason = "cuBLAS is slow at complex64"
         estimates = [Estimate(bound + penalty, reason)]

@@ -19,7 +19,7 @@ from jax_cutensor._network.paths import Optimize
 from jax_cutensor._network.request import Request
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._primitive import placement
-from jax_cutensor._tuning.agenda import Agenda
+from jax_cutensor._tuning.agenda import Agenda, Use
 from jax_cutensor._tuning.records import Decision
 
 
@@ -63,12 +63,12 @@ def explain(
     pairs = [item for item in work.values() if isinstance(item, Pair)]
     shards = collections.deque(foresight.shards(request, arrays, pairs))
     numbers = [number for number, item in work.items() if isinstance(item, Pair)]
-    runs = [
-        (shard.pair, 1 if number in schedule.hoisted else schedule.slices)
+    uses = [
+        (shard.pair, Use(runs=1 if number in schedule.hoisted else schedule.slices))
         for number, shard in zip(numbers, shards, strict=True)
         if _why_no_choice(shard.pair) is None
     ]
-    agenda = placement.agenda_of(runs, shards[0].target.hardware) if runs else None
+    agenda = placement.agenda_of(uses, shards[0].target.hardware) if uses else None
     steps, flops = [], 0
     for number, item in work.items():
         if isinstance(item, Pair):

@@ -1,21 +1,20 @@
 """Lists the pairs of the program that is being lowered, and how often each runs."""
 
 import weakref
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 from jax.extend.core import jaxprs_in_params, primitives
 
-from jax_cutensor import _compat
+from jax_cutensor import _compat, _meshes
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
-from jax_cutensor._primitive import placement
+from jax_cutensor._primitive import partition, placement
 from jax_cutensor._primitive.definition import contract_p, to_pair
-from jax_cutensor._tuning.agenda import Agenda
+from jax_cutensor._tuning.agenda import Agenda, Use, totals
 
 _WHILE_TRIPS = 10  # A guess, since a `while_loop` does not say.
-
-_Calls: TypeAlias = list[tuple[Pair, int]]
 
 _agendas: weakref.WeakKeyDictionary[Any, dict[Target, Agenda[Pair]]] = (
     weakref.WeakKeyDictionary()
@@ -28,25 +27,43 @@ def agenda(target: Target) -> Agenda[Pair] | None:
         return None
     agendas = _agendas.setdefault(program.jaxpr, {})
     if target not in agendas:
-        calls = _calls(program.jaxpr, target.options, {})
-        agendas[target] = placement.agenda_of(calls, target.hardware)
+        uses = _uses(program.jaxpr, target.options, {})
+        agendas[target] = placement.agenda_of(uses.items(), target.hardware)
     return agendas[target]
 
 
-def _calls(jaxpr: Any, options: Options, known: dict[Any, _Calls]) -> _Calls:
+def _uses(
+    jaxpr: Any, options: Options, known: dict[Any, dict[Pair, Use]]
+) -> dict[Pair, Use]:
     """`known` holds the jaxprs that were read, as one may be called many times."""
-    if jaxpr in known:
-        return known[jaxpr]
-    calls = known[jaxpr] = []
-    for equation in jaxpr.eqns:
-        params = dict(equation.params)
-        if equation.primitive is contract_p and params.pop("options") == options:
-            del params["out_sharding"]
-            calls.append((to_pair(*(x.aval for x in equation.invars), **params), 1))
-        for inner in jaxprs_in_params(params):
-            within, trips = _calls(inner, options, known), _trips(equation)
-            calls += [(pair, count * trips) for pair, count in within]
-    return calls
+
+    def within(equation: Any) -> Iterator[tuple[Pair, Use]]:
+        obstacle = "it runs on the host" if _compat.is_on_the_host(equation) else None
+        if equation.primitive is contract_p and equation.params["options"] == options:
+            yield _shard(equation), Use(obstacle=obstacle)
+        for inner in jaxprs_in_params(equation.params):
+            for pair, use in _uses(inner, options, known).items():
+                runs = use.runs * _trips(equation)
+                yield pair, Use(runs, use.calls, obstacle or use.obstacle)
+
+    if jaxpr not in known:
+        known[jaxpr] = totals(use for each in jaxpr.eqns for use in within(each))
+    return known[jaxpr]
+
+
+def _shard(equation: Any) -> Pair:
+    """The pair that one device runs, as far as the types' shardings say."""
+    avals = [x.aval for x in (*equation.invars, *equation.outvars)]
+    params = dict(equation.params)
+    del params["options"], params["out_sharding"]
+    pair = to_pair(*avals[:2], **params)
+    specs = [aval.sharding.spec for aval in avals]
+    if not (pair.is_static and any(any(spec.partitions) for spec in specs)):
+        return pair
+    sizes = _meshes.common_mesh(*(aval.sharding for aval in avals)).shape
+    return partition.for_shardings(
+        pair, partition.of_specs(pair, specs, sizes), sizes
+    ).local
 
 
 def _trips(equation: Any) -> int:

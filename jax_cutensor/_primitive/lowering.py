@@ -54,10 +54,7 @@ def lower(
     mesh = _meshes.common_mesh(*(aval.sharding for aval in avals))
     sharded = placement.Sharded(
         mesh.shape,
-        [
-            partition.by_mode(tensor.modes, spec.partitions, mesh.shape)
-            for tensor, spec in zip(pair.tensors, specs, strict=True)
-        ],
+        partition.of_specs(pair, specs, mesh.shape),
         is_explicit=devices == math.prod(mesh.shape[a] for a in mesh.explicit_axes),
         is_in_shard_map=_compat.is_in_shard_map(ctx),
         has_devices=_compat.has_devices(ctx),

@@ -22,6 +22,16 @@ def by_mode(modes: str, spec: Sequence[Any], sizes: Mapping[Any, int]) -> Shardi
     return {mode: _meshes.axes_in(entry, sizes) for mode, entry in entries}
 
 
+def of_specs(
+    pair: Pair, specs: Sequence[PartitionSpec], sizes: Mapping[Any, int]
+) -> list[Sharding]:
+    """Reads the specs of a pair's three tensors."""
+    return [
+        by_mode(tensor.modes, spec.partitions, sizes)
+        for tensor, spec in zip(pair.tensors, specs, strict=True)
+    ]
+
+
 @dataclasses.dataclass(frozen=True)
 class Partition:
     """Each mode's mesh axes. No axis divides two modes, so shards need no others.

@@ -1,7 +1,6 @@
 """Decides where and how a pair runs. Lowering and `explain` both ask here."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair
 from jax_cutensor._primitive import partition
 from jax_cutensor._tuning import chooser
-from jax_cutensor._tuning.agenda import Agenda
+from jax_cutensor._tuning.agenda import Agenda, Use
 from jax_cutensor._tuning.records import Decision
 
 
@@ -79,10 +78,8 @@ def _obstacle(pair: Pair, target: Target, sharded: Sharded) -> str | None:
     return None
 
 
-def agenda_of(calls: Iterable[tuple[Pair, int]], hardware: Hardware) -> Agenda[Pair]:
-    """For a program that has these calls, each in loops of so many trips."""
-    canonical = functools.cache(Pair.canonical)
-    return Agenda(((canonical(pair), trips) for pair, trips in calls), hardware)
+def agenda_of(uses: Iterable[tuple[Pair, Use]], hardware: Hardware) -> Agenda[Pair]:
+    return Agenda(((pair.canonical(), use) for pair, use in uses), hardware)
 
 
 def decide(pair: Pair, target: Target, agenda: Agenda[Pair] | None = None) -> Decision:

@@ -20,7 +20,8 @@ def showing(activity: str) -> Iterator[None]:
     """Keeps one line on a terminal meanwhile. A log gets one warning in all."""
     global _seconds_spent
     start, line = time.perf_counter(), ""
-    if _seconds_spent > _QUIET_SECONDS and sys.stderr and sys.stderr.isatty():
+    # A logger that stands in for the stream may have nothing but `write`.
+    if _seconds_spent > _QUIET_SECONDS and getattr(sys.stderr, "isatty", bool)():
         line = f"jax_cutensor: {activity} ({_seconds_spent:.0f} s so far)"
         print(line, end="\r", file=sys.stderr, flush=True)
     try:

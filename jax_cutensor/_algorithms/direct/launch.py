@@ -27,7 +27,7 @@ LONGEST_SHORT_INDEX = 32
 
 
 class Variant(NamedTuple):
-    """What a kernel is compiled for. `direct.cu` explains each field."""
+    """What a kernel is compiled for. `direct.cu` explains the sizes."""
 
     a_type: str
     b_type: str
@@ -39,7 +39,7 @@ class Variant(NamedTuple):
     first: int
     second: int
     width: int
-    is_split: bool
+    is_split: bool  # Whether threads share a sum. The image then has `add_partials`.
 
     @property
     def source(self) -> str:
@@ -157,9 +157,9 @@ def _launch_of(product: Product, plan: Plan) -> Launch:
 
 
 def _reciprocal(extent: int) -> tuple[int, int]:
-    """`x * factor >> 32 + shift` is `x // extent`, for any `x` below 2**31."""
+    """`(x * factor) >> (32 + shift)` is `x // extent`, for any `x` below 2**31."""
     shift = (extent - 1).bit_length() - 1
-    return ceil_div(1 << 32 + shift, extent), shift
+    return ceil_div(1 << (32 + shift), extent), shift
 
 
 def _table(rows: Sequence[Sequence[int]], words: int) -> bytes:
