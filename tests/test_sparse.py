@@ -117,7 +117,10 @@ def test_random_structures_in_sectors(seed, monkeypatch):
     check_random_structures(seed)
 
 
-def test_large_blocks_are_joined_into_a_product_for_each_sector():
+def test_large_blocks_are_joined_into_a_product_for_each_sector(monkeypatch):
+    # What is large depends on the card, so the choice is made for the nominal one.
+    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+
     def program(extent, **settings):
         keys = sparse.allowed_blocks([(0, 1)] * 3, [1, 1, 1], modulus=2)
         blocks = dict.fromkeys(keys, np.zeros((extent, 1, extent)))
