@@ -7,6 +7,8 @@ import json
 import logging
 import re
 import sys
+import threading
+import time
 import types
 
 import jax
@@ -414,6 +416,27 @@ def test_threads_measure_a_pair_once(race, caplog):
         "XLA",
     ]
     assert "Found cutensor(64F, default #2" in caplog.text
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_cutensor_loads_in_the_background_and_a_measurement_waits(
+    race, monkeypatch, fails
+):
+    suggest, threads = _shim.native.suggested_workspace, []
+
+    def slow_at_first(*arguments):
+        name = threading.current_thread().name
+        if "warm_up" in name:
+            time.sleep(0.2)
+        threads.append(name)
+        if fails and "warm_up" in name:
+            raise _shim.native.OutOfMemory("the GPU was full for a moment")
+        return suggest(*arguments)
+
+    monkeypatch.setattr(_shim.native, "suggested_workspace", slow_at_first)
+    with options(route="cutensor"):
+        assert len(custom_calls(lower())) == 1
+    assert ["warm_up" in name for name in threads] == [True, False]
 
 
 def test_a_long_wait_is_announced_once(race, monkeypatch, caplog):

@@ -5,9 +5,10 @@ import contextlib
 import functools
 import logging
 import math
+import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -31,6 +32,26 @@ _UNTUNED: Any = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": Fals
 
 
 _logger = logging.getLogger("jax_cutensor")
+
+one_at_a_time = threading.Lock()  # Two measurements at once would spoil each other.
+
+
+def warm_up(load: Callable[[], object]) -> None:
+    """Loads a library's kernels in the background, unless a measurement is under way.
+
+    Loading would disturb a measurement, so the next one waits for it.
+    """
+
+    def work() -> None:
+        try:
+            # The measurement will meet any error again, and report it.
+            with contextlib.suppress(RefusedError, RuntimeError, MemoryError):
+                load()
+        finally:
+            one_at_a_time.release()
+
+    if one_at_a_time.acquire(blocking=False):
+        threading.Thread(target=work, name="jax_cutensor_warm_up").start()
 
 
 class CustomCall(Plan, Protocol):

@@ -11,7 +11,7 @@ from jax_cutensor._hardware import Hardware
 
 # Measuring takes about a second, and gains about a tenth of a problem's time. These are
 # shares of a program's time: the most for one minor problem, and for all of them.
-_MINOR_SHARE = 0.01
+_MINOR_SHARE = 0.02
 _MINOR_TOTAL = 0.1
 _LOOKAHEAD = 48  # This many later problems are prepared while one is chosen for.
 

@@ -4,14 +4,13 @@ import concurrent.futures
 import dataclasses
 import logging
 import math
-import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
 
-from jax_cutensor._algorithms.bench import Bench
+from jax_cutensor._algorithms.bench import Bench, one_at_a_time
 from jax_cutensor._algorithms.plans import (
     Plan,
     Problem,
@@ -27,7 +26,6 @@ from jax_cutensor._tuning.store import Slot
 _NOISE = 1.015
 
 _logger = logging.getLogger("jax_cutensor")
-_one_at_a_time = threading.Lock()  # Two measurements at once would spoil each other.
 
 Records: TypeAlias = dict[Algorithm[Any], Record]
 
@@ -77,7 +75,7 @@ def _in_turn(
                 if not (leader or algorithm.is_tunable) and algorithm is contenders[-1]:
                     continue  # There is nothing to compare it with.
                 activity = f"timing {algorithm.name} on pair {position}"
-                with _one_at_a_time, progress.showing(activity):
+                with one_at_a_time, progress.showing(activity):
                     record = slot.load() or _measure(
                         slot, algorithm, problem, target, leader
                     )

@@ -11,7 +11,7 @@ import jax
 
 from jax_cutensor import _dtypes, _shim
 from jax_cutensor._algorithms import traits
-from jax_cutensor._algorithms.bench import Bench
+from jax_cutensor._algorithms.bench import Bench, warm_up
 from jax_cutensor._algorithms.cutensor.library import OnCutensor
 from jax_cutensor._algorithms.cutensor.plan import Plan, compute_types, refusals, within
 from jax_cutensor._algorithms.plans import (
@@ -114,6 +114,11 @@ class Cutensor(OnCutensor[Pair]):
     def bound_ms(self, pair: Pair, target: Target) -> float:
         memory_ms = _BEST_PLANS * target.hardware.memory_ms(pair.bytes)
         return max(memory_ms, target.hardware.arithmetic_ms(pair))
+
+    def prepare(self, pair: Pair, target: Target) -> None:
+        """cuTENSOR's first plan in a process takes half a second."""
+        if target.can_measure(pair):
+            warm_up(functools.partial(self.default_plan, pair, target))
 
     def measure(self, pair: Pair, target: Target, bench: Bench) -> None:
         default, hardware = self.default_plan(pair, target), target.hardware
