@@ -439,6 +439,14 @@ def test_cutensor_loads_in_the_background_and_a_measurement_waits(
     assert ["warm_up" in name for name in threads] == [True, False]
 
 
+def test_a_thread_that_cannot_start_blocks_no_later_measurement(monkeypatch):
+    failure = RuntimeError("can't start new thread")
+    monkeypatch.setattr(threading.Thread, "start", raising(failure))
+    with pytest.raises(RuntimeError, match="can't start"):
+        bench.warm_up(list)
+    assert not bench.one_at_a_time.locked()
+
+
 def test_a_long_wait_is_announced_once(race, monkeypatch, caplog):
     monkeypatch.setattr(progress, "_WARNING_SECONDS", 0)
     monkeypatch.setattr(progress, "_seconds_spent", 0)

@@ -51,7 +51,11 @@ def warm_up(load: Callable[[], object]) -> None:
             one_at_a_time.release()
 
     if one_at_a_time.acquire(blocking=False):
-        threading.Thread(target=work, name="jax_cutensor_warm_up").start()
+        try:
+            threading.Thread(target=work, name="jax_cutensor_warm_up").start()
+        except RuntimeError:  # A lock that stayed held would hang every measurement.
+            one_at_a_time.release()
+            raise
 
 
 class CustomCall(Plan, Protocol):
