@@ -132,8 +132,10 @@ def polished(matrix: Array, found: Spectrum) -> Spectrum:
     # A quotient is off by eps times the largest value, which is worse for small ones.
     is_large = found.values * len(quotients) > found.values[0]
     values = jnp.where(is_large, quotients, found.values)
-    order = jnp.argsort(-values)
-    return Spectrum(values[order], (u[:, order], v[:, order]))
+    # The values come from the sort itself. XLA would compute `values[order]` afresh,
+    # and other rounding could then leave a multiplet's values out of order.
+    negated, order = lax.sort_key_val(-values, jnp.arange(len(values)))
+    return Spectrum(-negated, (u[:, order], v[:, order]))
 
 
 class _Hermitian(Eigenproblem):
