@@ -89,8 +89,10 @@ def _first_call(job: Job, caches: Path) -> FirstCall:
 
 
 def _compare(job: Job, theirs: FirstCall, ours: FirstCall) -> dict[str, Any]:
+    # Lowering would have loaded cuTENSOR and LAPACK, which these programs may need.
     with contextlib.suppress(_shim.MissingCutensorError):
-        _shim.load_cutensor()  # Lowering would have, and a loaded program may need it.
+        _shim.load_cutensor()
+    jax.jit(jnp.linalg.svd).lower(jnp.eye(2))
     _, arguments = _flat_program(job.baseline)
     with jax.enable_x64(True):
         programs = {
