@@ -164,6 +164,22 @@ def test_a_cutoff_leaves_the_derivative_of_a_low_rank_matrix_s_truncation():
     check_to_second_order(to_second_order(loss), matrix)
 
 
+def test_a_cutoff_has_the_derivative_of_the_same_cut_by_rank():
+    """Two kept values as close as those beside the cut would count as equal."""
+
+    def loss(matrix, cutoff, rank=None):
+        u = svd("ab->ax,xb", matrix, rank, cutoff)[0]
+        return overlap([u @ u.conj().T])
+
+    matrix = with_singular_values(np.array([1, 3e-11, 1e-11, 0]), (5, 4))
+    expected = np.stack([jax.grad(loss)(matrix, None, rank) for rank in (2, 1)])
+    assert abs(expected).max() > 1e9
+    cutoffs = np.array([2e-11, 0.5])
+    gradients = jax.vmap(jax.grad(loss, (0, 1)), (None, 0))(matrix, cutoffs)
+    assert_close(gradients, (expected, np.zeros(2)), 1e-3)
+    assert jax.grad(loss, 1)(matrix, 0.5) == 0
+
+
 @pytest.mark.parametrize("shape", [(9, 5), (5, 9)])
 def test_qr_of_a_matrix_of_low_rank(shape):
     @jax.jit

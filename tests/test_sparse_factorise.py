@@ -10,6 +10,8 @@ import pytest
 from jax.extend.backend import get_backend
 
 from jax_cutensor import eigh, qr, sparse, svd
+from jax_cutensor._factorise import gauge
+from jax_cutensor._factorise.problems import Spectrum
 from jax_cutensor.sparse import BlockSparse, Leg, _padded, _programs
 from tests.helpers import assert_close, primitives, random
 from tests.symmetric import MODULI, allowed, dense, draw_leg, draw_tensor
@@ -147,9 +149,38 @@ def test_padding_never_leaks_into_the_vectors_of_zero_values(dtype):
 def test_vectors_that_a_solver_leaves_in_the_padding_are_replaced():
     vectors = np.linalg.qr(random((8, 8)))[0]
     vectors = np.linalg.qr(np.hstack([np.eye(8, 5) @ random((5, 2)), vectors]))[0]
-    found = np.asarray(jax.jit(_padded._confined)(vectors, 5, 4))
-    assert_isometry(found[:5, :4])
-    assert_close(found[:, :2], vectors[:, :2])
+    spectrum = Spectrum(np.zeros(8), (vectors, vectors))
+    left, right = map(np.asarray, jax.jit(gauge.confine)(spectrum, (6, 5)).sides)
+    assert_isometry(left[:6, :5])
+    assert_isometry(right[:5, :5])
+    assert_close(left[:, :2], vectors[:, :2])
+
+
+@pytest.mark.parametrize("name", ["svd", "eigh"])
+def test_the_vectors_of_zero_values_stay_orthogonal_to_the_others(name):
+    """Each sector has one zero value, so its vector has a true derivative."""
+    roots = [random((n, n - 1), seed=n) for n in range(2, 9)]
+    tensor = of_blocks(*(x @ x.T for x in roots))
+    halves = [x @ random(x.T.shape, seed=1) for x in roots]
+    change = of_blocks(*(x + x.T for x in halves))
+
+    def overlaps(x):
+        if name == "eigh":
+            sides = [sparse.eigh("ab->ax", x)[1]]
+        else:
+            sides = sparse.svd("ab->ax,bx", x)[::2]
+        return [side.todense().T @ side.todense() for side in sides]
+
+    for found in jax.jvp(overlaps, (tensor,), (change,))[1]:
+        assert abs(found).max() < 1e-8
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_truncation_does_not_drop_a_sector_that_is_not_finite(bad):
+    tensor = of_blocks(np.diag([3.0, 2]), np.diag([1, bad]))
+    assert np.isnan(sparse.svd("ab->ax,xb", tensor, 2)[1].data).any()
+    assert np.isnan(sparse.svd("ab->ax,xb", tensor, 1, 0.5)[1].data).all()
+    assert np.isnan(sparse.eigh("ab->ax", tensor, 2)[0].data).any()
 
 
 def test_sectors_of_several_common_shapes():

@@ -13,7 +13,9 @@ from jax_cutensor import _dtypes, _meshes
 from jax_cutensor._api import arguments
 from jax_cutensor._factorise import bipartition, matrices
 from jax_cutensor._factorise.bipartition import Bipartition
+from jax_cutensor._factorise.control import varying_like
 from jax_cutensor._factorise.keywords import read_cutoff, read_flag, read_rank
+from jax_cutensor._factorise.leading import Part
 
 
 @overload
@@ -203,11 +205,14 @@ def _svd(
 ) -> tuple[Array, ...]:
     with _meshes.on_their_mesh(tensor), jax.numpy_rank_promotion("allow"):
         matrix = _matrix(parts, tensor)
-        u, s, vh = matrices.svd(matrix, rank)
-        if cutoff is not None:
-            is_cut = s < cutoff.astype(s.dtype) * s[:1]
-            u, s = (jnp.where(is_cut, 0, x) for x in (u, s))
-            vh = jnp.where(is_cut[:, None], 0, vh)
+        if cutoff is None:
+            u, s, vh = matrices.svd(matrix, rank)
+        else:
+            part = Part(cutoff=cutoff.astype(matrix.real.dtype))
+            u, s, vh = matrices.svd(varying_like(cutoff, matrix), rank, part)
+            is_kept = part.keeps(s)
+            u, s = (jnp.where(is_kept, x, 0) for x in (u, s))
+            vh = jnp.where(is_kept[:, None], vh, 0)
         results = [parts.rows.factor(u), s, parts.columns.factor(vh.T)]
         if return_discarded:
             results.append(matrices.discarded_weight(matrix, u))

@@ -20,7 +20,7 @@ def _over_a_batch(size: int, is_batched: Any, flags: Array) -> tuple[Array, bool
     return _in_any_example(flags.any()), False
 
 
-def _varying_like(reference: Array, state: _State) -> _State:
+def varying_like(reference: Array, state: _State) -> _State:
     """Makes a state vary over the mesh axes of `reference`, as `shard_map` demands."""
     zero = jnp.zeros_like(reference, shape=(), dtype=bool)
     marked: _State = jax.tree.map(lambda x: jnp.where(zero, x, x), state)
@@ -32,7 +32,7 @@ def replace_if(flag: Array, compute: Callable[[], _State], otherwise: _State) ->
 
     Under `vmap`, a plain `cond` would run both of its branches every time.
     """
-    otherwise = _varying_like(flag, otherwise)
+    otherwise = varying_like(flag, otherwise)
 
     def replace() -> Any:
         return jax.tree.map(lambda x, y: jnp.where(flag, x, y), compute(), otherwise)
@@ -48,4 +48,4 @@ def repeat_while(
     data: Array,
 ) -> _State:
     """A `while_loop` whose state comes to depend on `data`, though `start` may not."""
-    return lax.while_loop(goes_on, step, _varying_like(data, start))
+    return lax.while_loop(goes_on, step, varying_like(data, start))

@@ -6,12 +6,15 @@ from jax import Array, lax
 from jax_cutensor._factorise.control import replace_if
 from jax_cutensor._factorise.numerics import (
     are_equal,
+    column_overlaps,
+    epsilon,
     overlaps,
     product,
     resolution,
     times,
 )
 from jax_cutensor._factorise.problems import Spectrum
+from jax_cutensor._factorise.triangular import positive_qr
 
 # Symmetry gives a vector entries of equal size, and rounding must not pick among them.
 _NEARLY_LARGEST = 0.99
@@ -58,3 +61,26 @@ def fix_multiplets(spectrum: Spectrum, rank: int) -> Spectrum:
     kept = spectrum.first(rank)
     is_needed = (together & ~alone)[:rank].any()
     return kept._replace(sides=replace_if(is_needed, rotated, kept.sides))
+
+
+def confine(spectrum: Spectrum, lengths: tuple[Array, ...]) -> Spectrum:
+    """Keeps the vectors of a matrix that is padded with zeros out of the padding.
+
+    A solver cannot tell the padding from the matrix's own null space, so the vectors of
+    zero values may stray into it. Any that complete the others will do in their place,
+    and a QR finds some while it leaves the others as they are.
+
+    Args:
+      lengths: the true length of each side's vectors.
+    """
+    count = jnp.stack(lengths).min()
+
+    def confined(vectors: Array, length: Array) -> Array:
+        rows, columns = (jnp.arange(n, dtype=length.dtype) for n in vectors.shape)
+        is_inside = (rows < length)[:, None]
+        strays = times(vectors, ~is_inside & (columns < count))
+        has_strayed = column_overlaps(strays, strays).max() > epsilon(vectors)
+        inside = times(vectors, is_inside)
+        return replace_if(has_strayed, lambda: positive_qr(inside)[0], vectors)
+
+    return spectrum._replace(sides=tuple(map(confined, spectrum.sides, lengths)))

@@ -3,7 +3,7 @@
 A *multiplet* is a set of degenerate values, with their vectors.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,13 +28,38 @@ from jax_cutensor._factorise.response import Known
 _RESIDUAL_MARGIN = 4
 
 
-def leading(problem: Eigenproblem, matrix: Array, rank: int, *cut: Array) -> Spectrum:
-    """The `rank` values of largest magnitude, of a matrix whose entries are near 1.
+class Part(NamedTuple):
+    """What the caller goes on to use of a factorisation. Any field may be traced.
 
-    A caller that goes on to keep fewer passes their number, which may be traced, as
-    `cut`. Their derivatives are then those of a factorisation of that rank.
+    The derivatives are those of that part, as if nothing else had been returned.
+
+    Attributes:
+      kept: how many of the values it keeps, if not all.
+      cutoff: the fraction of the largest value below which it drops them, if any.
+      lengths: the true length of each side's vectors, if the matrix is padded.
     """
-    values, sides = _factorise(problem, rank, matrix, *cut, keeps_all=False)[0]
+
+    kept: Array | None = None
+    cutoff: Array | None = None
+    lengths: tuple[Array, ...] = ()
+
+    def keeps(self, values: Array) -> Array:
+        is_kept = jnp.ones_like(values, dtype=bool)
+        if self.kept is not None:
+            is_kept &= jnp.arange(len(values), dtype=self.kept.dtype) < self.kept
+        if self.cutoff is not None:
+            is_kept &= ~(abs(values) < self.cutoff * abs(values[:1]))
+        return is_kept
+
+
+WHOLE = Part()
+
+
+def leading(
+    problem: Eigenproblem, matrix: Array, rank: int, part: Part = WHOLE
+) -> Spectrum:
+    """The `rank` values of largest magnitude, of a matrix whose entries are near 1."""
+    values, sides = _factorise(problem, rank, matrix, part, keeps_all=False)[0]
     # JAX differentiates this choice of phases, so the rule below may make any other.
     return Spectrum(values, gauge.fix_phases(sides))
 
@@ -72,26 +97,28 @@ def _find(problem: Eigenproblem, matrix: Array, rank: int, columns: int) -> Know
 
 
 def _factorise(
-    problem: Eigenproblem, rank: int, matrix: Array, *cut: Array, keeps_all: bool
+    problem: Eigenproblem, rank: int, matrix: Array, part: Part, *, keeps_all: bool
 ) -> tuple[Spectrum, Known | None]:
     """The leading part, and with `keeps_all` whatever else was found on the way."""
 
-    def function(matrix: Array, *_: Array) -> tuple[Spectrum, Known | None]:
+    def function(matrix: Array, part: Part) -> tuple[Spectrum, Known | None]:
         matrix, taint = finite_or_zero(matrix)
         columns = min(matrix.shape) if keeps_all else budget.width(matrix.shape, rank)
         known = _find(problem, matrix, rank, columns)
+        if part.lengths:
+            known = known._replace(spectrum=gauge.confine(known.spectrum, part.lengths))
         kept = gauge.fix_multiplets(known.spectrum, rank)
         kept = jax.tree.map(lambda x: times(x, taint), kept)
         return kept, known if keeps_all else None
 
-    def derivative(matrix: Array, change: Array, *cut: Array) -> tuple[Any, Spectrum]:
-        kept, known = _factorise(problem, rank, matrix, *cut, keeps_all=True)
+    def derivative(matrix: Array, change: Array, part: Part) -> tuple[Any, Spectrum]:
+        kept, known = _factorise(problem, rank, matrix, part, keeps_all=True)
         assert known is not None
-        together = turn_together(kept.values, *cut)
+        together = turn_together(kept.values, part.keeps(kept.values))
         changes = _perturb(problem, matrix, kept, known, together, change)
         return (kept, known if keeps_all else None), changes
 
-    return rule.call(function, derivative, matrix, *cut)
+    return rule.call(function, derivative, matrix, part)
 
 
 def _perturb(

@@ -1,7 +1,6 @@
 """The factorisations of one matrix of 32-bit or 64-bit floats, real or complex.
 
 They check no arguments. Each scales its matrix first, so that any magnitude will do.
-A caller that keeps only the first columns passes their number, as `cut`.
 """
 
 import functools
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_cutensor._factorise.leading import leading
+from jax_cutensor._factorise.leading import WHOLE, Part, leading
 from jax_cutensor._factorise.numerics import (
     adjoint,
     column_overlaps,
@@ -25,13 +24,13 @@ from jax_cutensor._factorise.triangular import positive_qr
 
 @functools.partial(jax.jit, static_argnames="rank")
 def svd(
-    matrix: Array, rank: int | None = None, *cut: Array
+    matrix: Array, rank: int | None = None, part: Part = WHOLE
 ) -> tuple[Array, Array, Array]:
     """`u`, `s` and `vh` for at most `rank` values, which descend."""
     if matrix.size == 0:
         return matrix[:, :0], matrix.real.ravel(), matrix[:0]
     scale = unit_scale(matrix)
-    s, (u, v) = leading(SINGULAR, times(matrix, scale), _bond(matrix, rank), *cut)
+    s, (u, v) = leading(SINGULAR, times(matrix, scale), _bond(matrix, rank), part)
     return u, s / scale, adjoint(v)
 
 
@@ -51,7 +50,10 @@ def eigh(matrix: Array, rank: int | None = None) -> tuple[Array, Array]:
 
 @jax.jit
 def qr(matrix: Array, *cut: Array) -> tuple[Array, Array]:
-    """The thin `q` and `r`. The diagonal of `r` is real and not negative."""
+    """The thin `q` and `r`. The diagonal of `r` is real and not negative.
+
+    For a matrix that is padded with zeros, `cut` is the shorter of its true sides.
+    """
     if matrix.size == 0:
         return matrix[:, :0], matrix[:0]
     scale = unit_scale(matrix)

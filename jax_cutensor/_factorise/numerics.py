@@ -34,19 +34,16 @@ def are_equal(rows: Array, columns: Array, largest: Array) -> Array:
     return abs(rows[:, None] - columns) <= resolution(sizes, largest)
 
 
-def turn_together(values: Array, cut: Array | None = None) -> Array:
+def turn_together(values: Array, is_kept: Array) -> Array:
     """A table of which vectors have derivatives that do not mix them.
 
     Args:
-      cut: how many of them the caller keeps, if not all. Mixing across that cut does
-        not cancel in any loss, so only values that count as equal go without it.
+      is_kept: which of them the caller keeps. Mixing across that cut does not cancel in
+        any loss, so only values that count as equal go without it.
     """
     largest = abs(values).max()
     least_gap = epsilon(values) ** _TURNING_POWER * largest
     are_close: Array = abs(values[:, None] - values) <= least_gap
-    if cut is None:
-        return are_close
-    is_kept = jnp.arange(len(values), dtype=cut.dtype) < cut
     on_one_side = is_kept[:, None] == is_kept
     return jnp.where(on_one_side, are_close, are_equal(values, values, largest))
 

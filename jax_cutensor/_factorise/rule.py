@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, xla
 
@@ -17,7 +17,7 @@ from jax_cutensor import _meshes
 
 _Result = TypeVar("_Result")
 
-# A rule takes the matrix, its change and any counts. It returns the results and the
+# A rule takes the matrix, its change and any settings. It returns the results and the
 # changes of the first few of them. The other results are treated as constants.
 Rule = Callable[..., tuple[Any, Any]]
 
@@ -27,14 +27,20 @@ _call_p.multiple_results = True
 
 
 def call(
-    function: Callable[..., _Result], rule: Rule, matrix: Array, *counts: Array
+    function: Callable[..., _Result], rule: Rule, matrix: Array, *settings: Any
 ) -> _Result:
-    """`function(matrix, *counts)`, whose derivative is `rule`.
+    """`function(matrix, *settings)`, whose derivative is `rule`.
 
-    Neither may capture a tracer, so integers that they need travel as `counts`.
+    Neither may capture a tracer, so other arrays that they need travel as `settings`.
+    Those are pytrees, and are not differentiated.
     """
-    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(matrix, *counts)
-    leaves = _call_p.bind(matrix, *counts, jaxpr=jaxpr, rule=rule)
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(matrix, *settings)
+    arrays, tree = jax.tree.flatten(lax.stop_gradient(settings))
+
+    def flat_rule(matrix: Array, change: Array, *arrays: Array) -> tuple[Any, Any]:
+        return rule(matrix, change, *jax.tree.unflatten(tree, arrays))
+
+    leaves = _call_p.bind(matrix, *arrays, jaxpr=jaxpr, rule=flat_rule)
     result: _Result = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
     return result
 
@@ -42,9 +48,9 @@ def call(
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Array], *, jaxpr: Any, rule: Rule
 ) -> tuple[list[Any], list[Any]]:
-    matrix, *counts = primals
+    matrix, *settings = primals
     with jax.numpy_rank_promotion("allow"):
-        results, changes = map(jax.tree.leaves, rule(matrix, tangents[0], *counts))
+        results, changes = map(jax.tree.leaves, rule(matrix, tangents[0], *settings))
     constants = results[len(changes) :]
     return results, changes + [
         ad.Zero(jax.typeof(x).to_tangent_aval()) for x in constants
@@ -52,13 +58,13 @@ def _jvp(
 
 
 def _batch(
-    operands: Sequence[Array], axes: Sequence[int], *, jaxpr: Any, rule: Rule
+    operands: Sequence[Array], axes: Sequence[int | None], *, jaxpr: Any, rule: Rule
 ) -> tuple[list[Array], list[int]]:
-    (stack, *counts), axis = operands, axes[0]
+    (stack, *settings), axis = operands, axes[0]
     # JAX cannot lower the QR of a batch that an Explicit mesh axis divides.
-    whole = _meshes.replicated(stack)
+    whole = stack if axis is None else _meshes.replicated(stack)
     function = jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes))
-    results = call(function, jax.vmap(rule, (axis, *axes)), whole, *counts)
+    results = call(function, jax.vmap(rule, (axis, *axes)), whole, *settings)
     if whole is not stack:
         sharding = jax.typeof(stack).sharding
         along_batch = sharding.update(spec=jax.P(sharding.spec[axis]))

@@ -11,12 +11,11 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jax_cutensor._factorise import gauge, matrices
-from jax_cutensor._factorise.control import replace_if
-from jax_cutensor._factorise.leading import leading
-from jax_cutensor._factorise.numerics import column_overlaps, epsilon, times, unit_scale
+from jax_cutensor._factorise.leading import Part, leading
+from jax_cutensor._factorise.numerics import adjoint, times, unit_scale
 from jax_cutensor._factorise.problems import HERMITIAN
 
 # Below this side, a solver's time is mostly that of calling it.
@@ -58,10 +57,9 @@ def svd(matrix: Array, sizes: Array) -> tuple[Array, Array, Array]:
     """
     height, width, kept, is_transposed = sizes
     with jax.numpy_rank_promotion("allow"):
-        u, s, vh = matrices.svd(matrix, None, kept)
-        left, right = _confined(u, height, width), _confined(vh.T, width, width)
+        u, s, vh = matrices.svd(matrix, None, Part(kept, lengths=(height, width)))
         # The phases are fixed on what the caller will take for `u`.
-        sides = left, right.conj()
+        sides = u, adjoint(vh)
         by_left, by_right = gauge.fix_phases(sides), gauge.fix_phases(sides[::-1])[::-1]
         left, right = (
             jnp.where(is_transposed > 0, x, y)
@@ -84,8 +82,8 @@ def eigh(matrix: Array, sizes: Array) -> tuple[Array, Array]:
     with jax.numpy_rank_promotion("allow"):
         scale = unit_scale(matrix)
         hermitian = matrices.hermitian_part(times(matrix, scale))
-        values, (vectors,) = leading(HERMITIAN, hermitian, len(matrix), sizes[2])
-        (vectors,) = gauge.fix_phases((_confined(vectors, sizes[0], sizes[0]),))
+        part = Part(sizes[2], lengths=(sizes[0],))
+        values, (vectors,) = leading(HERMITIAN, hermitian, len(matrix), part)
         return values / scale, vectors
 
 
@@ -97,23 +95,3 @@ def ascending(values: Array, vectors: Array, count: Array) -> tuple[Array, Array
     keys = jnp.where(values < 0, places, last - places)
     order = jnp.argsort(jnp.where(places < count, keys, last + 1))
     return values[order], vectors[:, order]
-
-
-def _confined(vectors: Array, height: Array, count: Array) -> Array:
-    """Makes the first `count` columns orthonormal within the first `height` rows.
-
-    A solver cannot tell the padding from a sector's own null space, so the vectors of
-    zero values may stray into it. Any that complete the others will do in their place,
-    and a QR finds some while it leaves the others as they are.
-    """
-    fixed = lax.stop_gradient(vectors)
-    rows, columns = (jnp.arange(n, dtype=height.dtype) for n in vectors.shape)
-    is_inside = (rows < height)[:, None]
-    outside = times(fixed, ~is_inside & (columns < count))
-    has_strayed = column_overlaps(outside, outside).max() > epsilon(fixed)
-
-    def correction() -> Array:
-        completed: Array = matrices.qr(times(fixed, is_inside))[0]
-        return completed - fixed
-
-    return vectors + replace_if(has_strayed, correction, jnp.zeros_like(fixed))

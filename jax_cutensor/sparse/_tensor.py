@@ -324,6 +324,9 @@ class BlockSparse:
     def norm(self) -> jax.Array:
         """Computes the Frobenius norm.
 
+        As with `jnp.linalg.norm`, the squares must fit in the dtype, and a tensor of
+        zeros has a gradient of NaN.
+
         Returns:
           A real scalar: the square root of the sum of the entries' squared magnitudes.
 

@@ -75,6 +75,8 @@ def kept_counts(
     largest = magnitudes.max()
     # Of two opposite values the positive one leads, whatever the rounding.
     merits = magnitudes + resolution(spectrum, largest) * (spectrum > 0)
+    # NaNs lead too, since dropping their sector would hide them.
+    merits = np.isnan(spectrum).astype(int) if np.isnan(largest) else merits
     order = np.argsort(-merits, kind="stable")
     order = order[~(magnitudes[order] < (cutoff or 0) * largest)]
     chosen = sectors[order[:rank] if isinstance(rank, int) else order]
