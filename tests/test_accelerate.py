@@ -110,6 +110,19 @@ def test_what_cannot_be_folded_is_kept(f):
     check(accelerate(f), f, *matrices("float64", "complex128"))
 
 
+@pytest.mark.parametrize("other", ["float32", "float64", "complex64", "complex128"])
+@pytest.mark.parametrize("side", [0, 1])
+def test_the_gradient_for_a_weak_operand_keeps_its_type(side, other):
+    def f(x, y):
+        return jnp.dot(x, y).real.sum()
+
+    operands = [array((4, 4), other)]
+    operands.insert(side, jnp.full((4, 4), 2.0))
+    actual, expected = (jax.grad(g, side)(*operands) for g in (accelerate(f), f))
+    assert jax.typeof(actual) == jax.typeof(expected)
+    assert_close(actual, expected, 1e-6)
+
+
 @pytest.mark.parametrize("preferred", [None, "float32"])
 @pytest.mark.parametrize("other", ["weak", "bfloat16", "float32"])
 def test_types_do_not_change(other, preferred):

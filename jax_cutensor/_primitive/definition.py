@@ -166,7 +166,7 @@ def transpose_lhs(
     out = _compat.cotangent_type(lhs)
     # An operand that was made outside the mesh has none, and counts as replicated.
     mesh = jax.typeof(cotangent).sharding.mesh
-    return contract_pair(
+    product = contract_pair(
         cotangent,
         rhs,
         subscripts=Subscripts(subscripts.out, subscripts.rhs, subscripts.lhs),
@@ -178,6 +178,10 @@ def transpose_lhs(
         else None,
         **params,
     )
+    # A dot casts its cotangent back to another dtype, and that restores a weak type.
+    if out.weak_type and out.dtype != dtype:
+        return _compat.convert(product, out.dtype, weak_type=True)
+    return product
 
 
 def transpose_rhs(
