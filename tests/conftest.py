@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -7,6 +8,8 @@ import threading
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The workers already fill the cores, on which OpenBLAS's idle threads would spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Importing quimb would compile functions that no test here calls.
+os.environ.setdefault("NUMBA_DISABLE_JIT", "1")
 
 import hypothesis
 import jax
@@ -56,6 +59,11 @@ def pytest_report_header():
     return (
         f"jax {jax.__version__} with no GPU: route='cutensor' runs on a host stand-in"
     )
+
+
+def pytest_collection_finish():
+    # The modules and the tests live to the end, so no collection need visit them.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

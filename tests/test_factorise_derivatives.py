@@ -60,6 +60,7 @@ def check_to_second_order(program, matrix, step=1e-5, tolerance=1e-7):
     ],
     ids=["svd", "eigh", "tall qr", "wide qr"],
 )
+@pytest.mark.numerical
 def test_every_entry_and_phase_to_second_order(factorise, shape):
     program = to_second_order(lambda x: overlap(factorise(x)))
     check_to_second_order(program, random(shape, "complex128"))
@@ -142,6 +143,7 @@ def test_derivatives_are_modest_even_where_none_exists(values):
     assert all(abs(x).max() < 1e6 for x in jax.tree.leaves(results))
 
 
+@pytest.mark.numerical
 def test_the_projected_matrix_stands_in_for_equal_eigenvalues():
     """The manual recommends this form, since a vector of values cannot turn."""
 
@@ -155,6 +157,7 @@ def test_the_projected_matrix_stands_in_for_equal_eigenvalues():
     check_to_second_order(to_second_order(loss), matrix, 3e-3, 1e-6)
 
 
+@pytest.mark.numerical
 def test_a_cutoff_leaves_the_derivative_of_a_low_rank_matrix_s_truncation():
     def loss(matrix):
         u, s, vh = svd("ab->ax,xb", matrix, cutoff=0.01)
@@ -164,6 +167,7 @@ def test_a_cutoff_leaves_the_derivative_of_a_low_rank_matrix_s_truncation():
     check_to_second_order(to_second_order(loss), matrix)
 
 
+@pytest.mark.numerical
 def test_a_cutoff_has_the_derivative_of_the_same_cut_by_rank():
     """Two kept values as close as those beside the cut would count as equal."""
 

@@ -16,7 +16,7 @@ from jax_cutensor.sparse._launches import OperatorPlan
 from jax_cutensor.sparse._matching import Term
 from jax_cutensor.sparse._problem import SparsePair
 from jax_cutensor.sparse._structure import of_blocks
-from tests.helpers import ROOT, assert_close, best_plan, operands
+from tests.helpers import ROOT, assert_close, best_plan, direct_plans, operands
 
 # They return no status, or only put one into words.
 INFALLIBLE = {
@@ -105,10 +105,12 @@ def tuner(imitation):
     memory = (*(array.unsafe_buffer_pointer() for array in arrays), 0, 0)
     dense = cutensor.Plan("64F", kernel_rank=1)
     kernel = best_plan(PAIR, limit=0)
+    # This one also fills the caches, so it must be quick to run on the host.
+    direct = direct_plans(PAIR, limit=0)[0]
     native = _shim.native
     yield [
         lambda device: dense.time(PAIR, device, memory, 1),
-        lambda device: kernel.time(PAIR, device, memory, 1),
+        lambda device: direct.time(PAIR, device, memory, 1),
         lambda device: native.sparse_workspace(
             device,
             [VECTOR, [[0, 1], [1, 1], [1, 1], [0, 0]], [[1], *VECTOR[1:]]],
@@ -118,6 +120,7 @@ def tuner(imitation):
         lambda device: native.suggested_workspace(device, dense.contraction(PAIR)),
         lambda device: native.fill(device, memory[2], 32, bytes(8)),
         lambda device: emulation.Plan(0).time(PAIR, device, memory, 1),
+        lambda device: kernel.time(PAIR, device, memory, 1),
         lambda device: kernel.time(PAIR, device, memory, 2),  # This makes a graph.
         lambda device: TABLE.time(BLOCKS, device, memory, 1),
         native.properties,

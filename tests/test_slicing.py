@@ -39,6 +39,7 @@ def random_network(seed):
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.numerical
 def test_random_networks_in_slices_with_their_gradients(seed, monkeypatch):
     monkeypatch.setattr("jax_cutensor._network.ordering._LARGE", 0)
     monkeypatch.setattr("jax_cutensor._network.ordering._SHORT_SIDE", seed % 3)
@@ -195,6 +196,7 @@ def test_slices_of_explicitly_sharded_operands(limit):
     assert_close(result, reference("ab,bc,cd,de->ae", *arrays))
 
 
+@pytest.mark.numerical
 def test_a_limit_that_cannot_be_met_names_the_least_that_can():
     subscripts, shapes = square_lattice(8, 8)
     types = [abstract(shape) for shape in shapes]
@@ -238,6 +240,7 @@ def test_a_prime_extent_takes_as_few_slices_as_a_power_of_two(
 
 @pytest.mark.parametrize("dtype", ["complex128", "bfloat16", "int32", "bool"])
 @pytest.mark.parametrize("output", ["", "ij", "lk"])
+@pytest.mark.numerical
 def test_ragged_slices(dtype, output):
     subscripts = f"ij,ik,il,jk,jl,kll->{output}"
     arrays = operands([(7, 11), (7, 13), (7, 5), (11, 13), (11, 5), (13, 5, 5)], dtype)

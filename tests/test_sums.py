@@ -103,6 +103,7 @@ STORES = {
 
 @on_kernels
 @pytest.mark.parametrize("store", STORES)
+@pytest.mark.numerical
 def test_overlapping_tiles_add_once(store):
     dtype, out, tile, workers, fields = STORES[store]
     pair = pair_of(f"zabk,zkn->{out}", RAGGED, dtype)
@@ -136,6 +137,7 @@ def pytest_generate_tests(metafunc):
 
 
 @on_kernels
+@pytest.mark.numerical
 def test_random_tilings_add_in_place(seed):
     rng = random.Random(seed)
     pair = test_kernels.draw_pair(rng)

@@ -130,8 +130,10 @@ def _kernel_folder():
 @functools.cache
 def _host_image(variant, architecture):
     """Builds the kernels for the host. The imitation driver loads them by path."""
-    flags = ["-pipe", "-fvisibility-inlines-hidden"]
-    flags += ["-nodefaultlibs", "-lc", "-lm", "-lgcc"]  # libstdc++ is slow to link.
+    # The suite builds over a thousand variants, so it leaves out what they never use.
+    flags = ["-pipe", "-fvisibility-inlines-hidden", "-fno-use-linker-plugin"]
+    flags += ["-fno-exceptions", "-fno-asynchronous-unwind-tables"]
+    flags += ["-nostdinc++", "-nostdlib", "-lgcc"]
     flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
     flags += ["-fno-gnu-unique", "-Wl,-Bsymbolic"]  # Variants share their names.
     flags += [*compiler.definitions(variant), f'-DSOURCE="{variant.source}"']
