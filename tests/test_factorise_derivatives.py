@@ -60,7 +60,6 @@ def check_to_second_order(program, matrix, step=1e-5, tolerance=1e-7):
     ],
     ids=["svd", "eigh", "tall qr", "wide qr"],
 )
-@pytest.mark.numerical
 def test_every_entry_and_phase_to_second_order(factorise, shape):
     program = to_second_order(lambda x: overlap(factorise(x)))
     check_to_second_order(program, random(shape, "complex128"))
@@ -167,7 +166,6 @@ def test_a_cutoff_leaves_the_derivative_of_a_low_rank_matrix_s_truncation():
     check_to_second_order(to_second_order(loss), matrix)
 
 
-@pytest.mark.numerical
 def test_a_cutoff_has_the_derivative_of_the_same_cut_by_rank():
     """Two kept values as close as those beside the cut would count as equal."""
 
