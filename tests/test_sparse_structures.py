@@ -160,3 +160,19 @@ def test_an_export_of_many_small_blocks_needs_memory_of_their_order():
     assert _shim.SPARSE_CALL_TARGET not in program.mlir_module()
     memory = jax.jit(program.call).lower(stack).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 20 * memory.argument_size_in_bytes
+
+
+@pytest.mark.usefixtures("quick_compiles")
+@pytest.mark.parametrize("route", ["auto", "xla"])
+def test_one_structure_serves_with_x64_and_then_without(route):
+    leg = sparse.Leg([0, 1], [2, 1])
+    matrix = np.array([[2, 1, 0], [0, 3, 0], [0, 0, 4]], "float32")
+
+    def program(matrix):
+        x = sparse.symmetric(matrix, [leg, leg.dual()])
+        q, r = sparse.qr("ij->ik,kj", sparse.contract("ij,jk->ik", x, x))
+        return sparse.contract("ik,kj->ij", q, r).transpose().todense()
+
+    for x64 in True, False:
+        with jax.enable_x64(x64), options(route=route):
+            assert_close(program(matrix), (matrix @ matrix).T)

@@ -137,7 +137,8 @@ def _places(structure: Structure) -> tuple[jax.Array, list[jax.Array]]:
     """
     require_indexable(structure.size)
     element = jnp.arange(structure.size)
-    offsets = jnp.asarray(structure.offsets)
+    # Given no dtype, JAX reuses the one that this array got before x64 was switched.
+    offsets = jnp.asarray(structure.offsets, element.dtype)
     block = jnp.searchsorted(offsets, element, side="right") - 1
     rest, indices = element - offsets[block], []
     for extents in structure.block_shapes.T[::-1]:
