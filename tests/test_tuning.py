@@ -22,7 +22,7 @@ from jax_cutensor._algorithms.plans import RefusedError
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._tuning import progress, tuner
-from jax_cutensor._tuning.agenda import Agenda, Use
+from jax_cutensor._tuning.tuning_queue import TuningQueue, Use
 from tests.helpers import (
     abstract,
     assert_close,
@@ -560,8 +560,8 @@ def test_many_pairs_of_one_size_are_not_all_minor():
         canonical_pair("a,a->", [(10**8 + extra,)] * 2, ["float32"] * 2)
         for extra in range(200)
     ]
-    agenda = Agenda([(pair, Use()) for pair in pairs], nominal.hardware)
-    targets = (agenda.target_for(pair, nominal) for pair in pairs)
+    queue = TuningQueue([(pair, Use()) for pair in pairs], nominal.hardware)
+    targets = (queue.target_for(pair, nominal) for pair in pairs)
     assert sum(each.options.autotune for each in targets) == 180
 
 

@@ -14,13 +14,13 @@ from jax_cutensor import _dtypes
 from jax_cutensor._algorithms import xla
 from jax_cutensor._api import arguments
 from jax_cutensor._api.explanation import Explanation, Step
-from jax_cutensor._network import evaluation, foresight, memory
+from jax_cutensor._network import evaluation, imagined, memory
 from jax_cutensor._network.paths import Optimize
 from jax_cutensor._network.request import Request
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._primitive import placement
-from jax_cutensor._tuning.agenda import Agenda, Use
 from jax_cutensor._tuning.records import Decision
+from jax_cutensor._tuning.tuning_queue import TuningQueue, Use
 
 
 def explain(
@@ -51,18 +51,18 @@ def explain(
         raise ValueError("explain needs concrete shapes, but some sizes are symbolic.")
     work = _trace(request, arrays, schedule.widths)
     pairs = [item for item in work.values() if isinstance(item, Pair)]
-    shards = collections.deque(foresight.shards(request, arrays, pairs))
+    shards = collections.deque(imagined.shards(request, arrays, pairs))
     numbers = [number for number, item in work.items() if isinstance(item, Pair)]
     uses = [
         (shard.pair, Use(runs=1 if number in schedule.hoisted else schedule.slices))
         for number, shard in zip(numbers, shards, strict=True)
         if _why_no_choice(shard.pair) is None
     ]
-    agenda = placement.agenda_of(uses, shards[0].target.hardware) if uses else None
+    queue = placement.queue_of(uses, shards[0].target.hardware) if uses else None
     steps, flops = [], 0
     for number, item in work.items():
         if isinstance(item, Pair):
-            step = _pair_step(item, shards.popleft(), agenda)
+            step = _pair_step(item, shards.popleft(), queue)
         else:
             step = single_step(*item)
         if number in schedule.hoisted:
@@ -114,13 +114,13 @@ def _why_no_choice(pair: Pair) -> str | None:
     return None
 
 
-def _decide(shard: foresight.Shard, agenda: Agenda[Pair] | None) -> Decision:
+def _decide(shard: imagined.Shard, queue: TuningQueue[Pair] | None) -> Decision:
     def on_xla(reason: str) -> Decision:
         return Decision(xla.Xla.route, xla.Plan(), reason)
 
     if reason := _why_no_choice(shard.pair):
         return on_xla(reason)
-    decision = placement.decide(shard.pair, shard.target, agenda)
+    decision = placement.decide(shard.pair, shard.target, queue)
     if shard.target.is_imagined and shard.target.options.route == "auto":
         return on_xla(without_a_gpu(decision))
     return decision
@@ -130,8 +130,10 @@ def without_a_gpu(imagined: Decision) -> str:
     return f"no GPU here; on one, the rules say {imagined.route}: {imagined.reason}"
 
 
-def _pair_step(pair: Pair, shard: foresight.Shard, agenda: Agenda[Pair] | None) -> Step:
-    canonical, decision = shard.pair.canonical(), _decide(shard, agenda)
+def _pair_step(
+    pair: Pair, shard: imagined.Shard, queue: TuningQueue[Pair] | None
+) -> Step:
+    canonical, decision = shard.pair.canonical(), _decide(shard, queue)
     arithmetic = pair.out.dtype.name
     if _dtypes.is_supported(pair.out.dtype):
         arithmetic = decision.plan.arithmetic(canonical)

@@ -21,7 +21,7 @@ from jax_cutensor._api.program_explanation import (
     Part,
     ProgramExplanation,
 )
-from jax_cutensor._network import foresight
+from jax_cutensor._network import imagined
 from jax_cutensor._primitive import solving
 from jax_cutensor._program import forecast, gradients
 from jax_cutensor._program.forecast import Forecast
@@ -48,7 +48,7 @@ def explain(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> ProgramExplanation:
     arrays = [x for x in jax.tree.leaves((args, kwargs)) if _is_array(x)]
-    target, device = foresight.imagined_target(arrays)
+    target, device = imagined.imagined_target(arrays)
     jaxpr = _trace(fn, args, kwargs, arrays)
     plain = survey(jaxpr, target)
     rewritten = rewrite(truncate_svds(jaxpr), target.options)

@@ -12,7 +12,7 @@ from jax_cutensor._algorithms import xla
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._api.explain_contraction import single_step, without_a_gpu
 from jax_cutensor._api.explanation import Explanation, Step
-from jax_cutensor._network import foresight, parsing
+from jax_cutensor._network import imagined, parsing
 from jax_cutensor._network.paths import Optimize
 from jax_cutensor._pair import Tensor
 from jax_cutensor._tuning.records import Decision
@@ -40,7 +40,7 @@ def explain(
         lambda xs: _contract.evaluate(expression, xs, optimize, precision, observe),
         operands,
     )
-    target = foresight.target_of(jax.tree.leaves(operands))
+    target = imagined.target_of(jax.tree.leaves(operands))
     level = _precision.parse(precision)
     steps = [
         _pair_step(*each, level, target) if len(each[0]) == 3 else _single_step(*each)

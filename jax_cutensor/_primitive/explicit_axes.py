@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from jax_cutensor._algorithms import xla
 from jax_cutensor._algorithms.target import Target
-from jax_cutensor._primitive import census, local, partition
+from jax_cutensor._primitive import local, pair_counts, partition
 
 
 def on_shards(
@@ -18,7 +18,7 @@ def on_shards(
     result_spec: PartitionSpec,
 ) -> Callable[[jax.Array, jax.Array], jax.Array] | None:
     """The function that runs the pair, or `None` if it is best left whole to XLA."""
-    plan = local.plan(division.pair, division.local, target, census.agenda(target))
+    plan = local.plan(division.pair, division.local, target, pair_counts.queue(target))
     # XLA can overlap its own dot with the sum, and fuse it with its neighbours.
     if isinstance(plan, xla.Plan) and xla.Plan(fuse=True).keeps_modes(division.local):
         return None

@@ -11,17 +11,17 @@ from jax_cutensor._algorithms.plans import AddingPlan, Plan
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._pair import Pair
 from jax_cutensor._primitive import adding, placement
-from jax_cutensor._tuning.agenda import Agenda
+from jax_cutensor._tuning.tuning_queue import TuningQueue
 
 _logger = logging.getLogger("jax_cutensor")
 
 
 def plan(
-    whole: Pair, shard: Pair, target: Target, agenda: Agenda[Pair] | None = None
+    whole: Pair, shard: Pair, target: Target, queue: TuningQueue[Pair] | None = None
 ) -> Plan:
     """The plan for one device's `shard` of the pair `whole`, which may be all of it."""
     try:
-        decision = placement.decide(shard, target, agenda)
+        decision = placement.decide(shard, target, queue)
     except (ValueError, RuntimeError) as error:
         error.add_note(f"The contraction was {whole}.")
         raise

@@ -18,10 +18,10 @@ from jax_cutensor._options import Options
 from jax_cutensor._primitive import (
     adding,
     auto_axes,
-    census,
     explicit_axes,
     local,
     overwriting,
+    pair_counts,
     partition,
     placement,
 )
@@ -61,7 +61,7 @@ def lower_sum(
     addition = overwriting.resolved(addition, params["subscripts"], avals[2])
     pair = to_pair(*avals[:2], **params)
     target = Target.of_lowering(ctx, options, is_cuda=is_cuda)
-    plan = local.plan(pair, pair, target, census.agenda(target))
+    plan = local.plan(pair, pair, target, pair_counts.queue(target))
     emit = functools.partial(local.emit_sum, plan, pair, addition)
     return mlir.lower_fun(emit, multiple_results=False)(ctx, *operands)
 
@@ -81,7 +81,7 @@ def lower(
     devices = _compat.devices_to_divide_among(ctx)
     emit: Callable[..., jax.Array] | None = None
     if devices == 1 and not any(any(spec.partitions) for spec in specs):
-        plan = local.plan(pair, pair, target, census.agenda(target))
+        plan = local.plan(pair, pair, target, pair_counts.queue(target))
         emit = functools.partial(local.emit, plan, pair)
         return mlir.lower_fun(emit, multiple_results=False)(ctx, *operands)
 

@@ -11,8 +11,8 @@ from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair
 from jax_cutensor._primitive import partition
 from jax_cutensor._tuning import chooser
-from jax_cutensor._tuning.agenda import Agenda, Use
 from jax_cutensor._tuning.records import Decision
+from jax_cutensor._tuning.tuning_queue import TuningQueue, Use
 
 
 class Sharded(NamedTuple):
@@ -80,10 +80,12 @@ def _obstacle(pair: Pair, target: Target, sharded: Sharded) -> str | None:
     return None
 
 
-def agenda_of(uses: Iterable[tuple[Pair, Use]], hardware: Hardware) -> Agenda[Pair]:
-    return Agenda(((pair.canonical(), use) for pair, use in uses), hardware)
+def queue_of(uses: Iterable[tuple[Pair, Use]], hardware: Hardware) -> TuningQueue[Pair]:
+    return TuningQueue(((pair.canonical(), use) for pair, use in uses), hardware)
 
 
-def decide(pair: Pair, target: Target, agenda: Agenda[Pair] | None = None) -> Decision:
+def decide(
+    pair: Pair, target: Target, queue: TuningQueue[Pair] | None = None
+) -> Decision:
     """The plan for the canonical form of the pair that one device runs."""
-    return chooser.choose(pair.canonical(), DENSE, target, agenda)
+    return chooser.choose(pair.canonical(), DENSE, target, queue)

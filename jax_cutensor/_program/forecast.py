@@ -11,7 +11,7 @@ from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._program import traffic
 from jax_cutensor._program.survey import Contraction, Survey
 from jax_cutensor._tuning import chooser
-from jax_cutensor._tuning.agenda import Agenda, Use
+from jax_cutensor._tuning.tuning_queue import TuningQueue, Use
 from jax_cutensor.sparse._lowering import BLOCK_SPARSE
 
 # Choosing for a pair that is not small can take a search of a tenth of a second.
@@ -41,14 +41,14 @@ def forecasts(survey: Survey, target: Target) -> dict[Contraction, Forecast]:
     large = [work for work in on_xla if not target.is_small(work.problem)]
     large.sort(key=lambda work: survey.runs[work] * on_xla[work], reverse=True)
     chosen, left = large[:MOST_CHOICES], set(large[MOST_CHOICES:])
-    # The chooser looks ahead on its agenda, so the others must not be on it.
+    # The chooser looks ahead on its queue, so the others must not be on it.
     decided = [work for work in contractions if work not in left]
     uses = (
         (work.problem, Use(math.ceil(survey.runs[work]), survey.calls[work]))
         for work in decided
     )
-    agenda = Agenda(uses, target.hardware)
-    found = {work: _forecast(work, target, agenda) for work in decided}
+    queue = TuningQueue(uses, target.hardware)
+    found = {work: _forecast(work, target, queue) for work in decided}
     if left:
         share = statistics.fmean(found[work].ms / on_xla[work] for work in chosen)
         reason = "the program has too many costlier pairs"
@@ -108,12 +108,12 @@ def _likely_link(merged: Pair, count: int) -> Pair:
     )
 
 
-def _forecast(work: Contraction, target: Target, agenda: Agenda[Any]) -> Forecast:
+def _forecast(work: Contraction, target: Target, queue: TuningQueue[Any]) -> Forecast:
     problem, hardware = work.problem, target.hardware
     target = dataclasses.replace(target, options=work.options)
     algorithms: Any = DENSE if work.is_dense else BLOCK_SPARSE
     try:
-        decision, ms = chooser.foresee(problem, algorithms, target, agenda)
+        decision, ms = chooser.foresee(problem, algorithms, target, queue)
     except ValueError as error:
         error.add_note(f"The contraction was {problem}.")
         raise

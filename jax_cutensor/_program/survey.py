@@ -16,9 +16,9 @@ from jax_cutensor._algorithms.target import Target
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
 from jax_cutensor._primitive.adding import contract_add_p
-from jax_cutensor._primitive.census import WHILE_TRIPS
 from jax_cutensor._primitive.definition import contract_p
 from jax_cutensor._primitive.multiplying import multiply_p
+from jax_cutensor._primitive.pair_counts import WHILE_TRIPS
 from jax_cutensor._primitive.solving import solve_p
 from jax_cutensor._program import hijax, marks, traffic
 from jax_cutensor._program.equations import types

@@ -10,23 +10,23 @@ from jax_cutensor._algorithms.plans import Plan, RefusedError, is_lean
 from jax_cutensor._algorithms.protocol import Algorithm, Estimate, Fit, P
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._tuning import tuner
-from jax_cutensor._tuning.agenda import Agenda
 from jax_cutensor._tuning.records import Decision
+from jax_cutensor._tuning.tuning_queue import TuningQueue
 
 
 def choose(
     problem: P,
     algorithms: Sequence[Algorithm[P]],
     target: Target,
-    agenda: Agenda[P] | None = None,
+    queue: TuningQueue[P] | None = None,
 ) -> Decision:
     """The plan to run. A route that the user named raises if it has none."""
-    agenda = agenda or Agenda((), target.hardware)
+    queue = queue or TuningQueue((), target.hardware)
     # Kernels compile in the background, while this thread goes on to search for more.
-    for upcoming in agenda.take_upcoming(problem):
-        Contest(upcoming, algorithms, agenda.target_for(upcoming, target)).prepare()
+    for upcoming in queue.take_upcoming(problem):
+        Contest(upcoming, algorithms, queue.target_for(upcoming, target)).prepare()
 
-    target = agenda.target_for(problem, target)
+    target = queue.target_for(problem, target)
     contest = Contest(problem, algorithms, target)
     if problem.is_empty:
         plan = contest.baseline.default_plan(problem, target)
@@ -35,7 +35,7 @@ def choose(
     for rivals in contest.tiers:
         records: tuner.Records = {}
         if contest.is_measured(rivals):
-            records = tuner.measure(problem, rivals, target, agenda.position(problem))
+            records = tuner.measure(problem, rivals, target, queue.position(problem))
         if decision := contest.decide(rivals, records):
             return decision
     raise ValueError(
@@ -50,13 +50,13 @@ def foresee(
     problem: P,
     algorithms: Sequence[Algorithm[P]],
     target: Target,
-    agenda: Agenda[P] | None = None,
+    queue: TuningQueue[P] | None = None,
 ) -> tuple[Decision, float]:
     """The decision for a problem that is not empty, and its winner's estimate in ms."""
-    agenda = agenda or Agenda((), target.hardware)
-    decision = choose(problem, algorithms, target, agenda)
+    queue = queue or TuningQueue((), target.hardware)
+    decision = choose(problem, algorithms, target, queue)
     (winner,) = (each for each in algorithms if type(decision.plan) is each.plan_type)
-    return decision, winner.estimate(problem, agenda.target_for(problem, target)).ms
+    return decision, winner.estimate(problem, queue.target_for(problem, target)).ms
 
 
 class Contest(Generic[P]):

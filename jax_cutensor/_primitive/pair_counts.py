@@ -13,24 +13,24 @@ from jax_cutensor._pair import Pair
 from jax_cutensor._primitive import partition, placement
 from jax_cutensor._primitive.adding import contract_add_p
 from jax_cutensor._primitive.definition import contract_p, to_pair
-from jax_cutensor._tuning.agenda import Agenda, Use, totals
+from jax_cutensor._tuning.tuning_queue import TuningQueue, Use, totals
 
 WHILE_TRIPS = 10  # A guess, since a `while_loop` does not say.
 
-_agendas: weakref.WeakKeyDictionary[Any, dict[Target, Agenda[Pair]]] = (
+_queues: weakref.WeakKeyDictionary[Any, dict[Target, TuningQueue[Pair]]] = (
     weakref.WeakKeyDictionary()
 )
 
 
-def agenda(target: Target) -> Agenda[Pair] | None:
-    """The cached agenda of the program's pairs that have the target's options."""
+def queue(target: Target) -> TuningQueue[Pair] | None:
+    """The cached queue of the program's pairs that have the target's options."""
     if target.obstacle or (program := _compat.program_being_lowered()) is None:
         return None
-    agendas = _agendas.setdefault(program.jaxpr, {})
-    if target not in agendas:
+    queues = _queues.setdefault(program.jaxpr, {})
+    if target not in queues:
         uses = _uses(program.jaxpr, target.options, {})
-        agendas[target] = placement.agenda_of(uses.items(), target.hardware)
-    return agendas[target]
+        queues[target] = placement.queue_of(uses.items(), target.hardware)
+    return queues[target]
 
 
 def _uses(

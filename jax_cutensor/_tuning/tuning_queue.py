@@ -46,7 +46,7 @@ def totals(uses: Iterable[tuple[P, Use]]) -> dict[P, Use]:
     return found
 
 
-class Agenda(Generic[P]):
+class TuningQueue(Generic[P]):
     """A program's problems in order. An unlisted one counts as a whole program."""
 
     def __init__(self, uses: Iterable[tuple[P, Use]], hardware: Hardware) -> None:
