@@ -76,8 +76,12 @@ def _flat_program(job: Job) -> tuple[Callable[..., Any], list[Any]]:
 
 def _first_call(job: Job, caches: Path) -> FirstCall:
     os.environ["JAX_CUTENSOR_CACHE_DIR"] = str(caches.joinpath(*job))
+    return first_call(*_flat_program(job))
+
+
+def first_call(function: Callable[..., Any], arguments: Sequence[Any]) -> FirstCall:
+    """The time of a later call is subtracted."""
     jax.config.update("jax_enable_compilation_cache", False)
-    function, arguments = _flat_program(job)
     jax.block_until_ready(arguments)
     start = time.perf_counter()
     compiled: Any = jax.jit(function).lower(*arguments).compile()
@@ -91,11 +95,16 @@ def _first_call(job: Job, caches: Path) -> FirstCall:
     )
 
 
-def _compare(job: Job, theirs: FirstCall, ours: FirstCall) -> dict[str, Any]:
-    # Lowering would have loaded cuTENSOR and LAPACK, which these programs may need.
+def load_libraries() -> None:
+    """Loads what lowering would have, for a program that was compiled elsewhere."""
     with contextlib.suppress(_shim.MissingCutensorError):
         _shim.load_cutensor()
+    _shim.cublas_version()
     jax.jit(jnp.linalg.svd).lower(jnp.eye(2))
+
+
+def _compare(job: Job, theirs: FirstCall, ours: FirstCall) -> dict[str, Any]:
+    load_libraries()
     _, arguments = _flat_program(job.baseline)
     with jax.enable_x64(True):
         programs = {

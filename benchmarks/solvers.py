@@ -5,9 +5,12 @@ A case is written as `svd:float64:64x64x64`, which is a batch of 64 matrices of 
 
 import argparse
 import functools
+import itertools
 import math
+import os
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -69,22 +72,17 @@ class Case(NamedTuple):
         return np.ascontiguousarray(x, self.dtype)
 
 
-def compiled(case: Case, function: Callable[..., Any]) -> programs.FirstCall:
-    """The function of the case's matrices, with the seconds that compiling it took."""
+def _first_call(case: Case, is_accelerated: bool) -> programs.FirstCall:
+    """It is made on identities, which are quick to factorise."""
     jax.config.update("jax_enable_x64", True)
-    start = time.perf_counter()
-    matrices = jax.ShapeDtypeStruct(case.shape, case.dtype)
-    program: Any = jax.jit(lambda x: tuple(function(x))).lower(matrices).compile()
-    return programs.FirstCall(
-        time.perf_counter() - start,
-        program.memory_analysis().temp_size_in_bytes,
-        serialize_executable.serialize(program),
-    )
-
-
-def _both(case: Case) -> list[programs.FirstCall]:
-    plain = _ROUTINES[case.routine]
-    return [compiled(case, f) for f in (plain, jax_cutensor.accelerate(plain))]
+    function = _ROUTINES[case.routine]
+    function = jax_cutensor.accelerate(function) if is_accelerated else function
+    identities = np.broadcast_to(np.eye(*case.shape[-2:], dtype=case.dtype), case.shape)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["JAX_CUTENSOR_CACHE_DIR"] = cache
+        return programs.first_call(
+            lambda x: tuple(function(x)), [jax.device_put(identities)]
+        )
 
 
 def measured(
@@ -113,7 +111,7 @@ def measured(
 
 def _line(case: Case, calls: Sequence[programs.FirstCall]) -> str:
     jax.config.update("jax_enable_x64", True)
-    jax.jit(jnp.linalg.svd).lower(jnp.eye(2))  # This loads LAPACK, for a CPU.
+    programs.load_libraries()
     matrices = case.matrices()
     (theirs, their_error), (ours, error) = (measured(case, x, matrices) for x in calls)
     sizes = (f"{call.temporary_bytes / matrices.nbytes:4.1f}" for call in calls)
@@ -127,12 +125,15 @@ def _line(case: Case, calls: Sequence[programs.FirstCall]) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.solvers", None, __doc__)
     parser.add_argument("cases", nargs="*", type=Case.of)
-    parser.add_argument("--jobs", type=int, default=1, help="cases to compile at once")
+    parser.add_argument("--jobs", type=int, default=1, help="first calls at once")
     arguments = parser.parse_args(argv)
     cases = arguments.cases or [*map(Case.of, HEADLINE + SIDES)]
-    with programs.processes(arguments.jobs, tasks_each=None) as pool:
-        calls = list(pool.map(_both, cases))
-    print("Without us, then with: times, errors, temporaries, and times to compile.")
+    with programs.processes(arguments.jobs, tasks_each=1) as pool:
+        sides = [
+            pool.map(_first_call, cases, itertools.repeat(x)) for x in (False, True)
+        ]
+        calls = list(zip(*sides, strict=True))
+    print("Without us, then with: times, errors, temporaries, and first calls.")
     with programs.processes(1, tasks_each=None) as timer:
         for line in timer.map(_line, cases, calls):
             print(line, flush=True)

@@ -35,23 +35,27 @@ inline void Rotate(Matrix a, Match down, Match across, Rotation left, Rotation r
 inline void Sweep(Matrix a, Matrix v) {
   __shared__ Rotation rotations[kLongestBond / 2];
   int players = a.rows, tables = players / 2;
+  // A thread serves one table in every round, and shares it with `mates - 1` others.
+  int own = threadIdx.x % tables, seat = threadIdx.x / tables;
+  int mates = blockDim.x / tables;
   bool goes_on = true;
   for (int sweep = 0; goes_on && sweep < kMostSweeps; ++sweep) {
     goes_on = false;
     for (int round = 0; round < players - 1; ++round) {
-      auto match = [&](int table) { return Match::Of(players, round, table); };
-#pragma unroll 1
-      for (int table = threadIdx.x; table < tables; table += blockDim.x) {
-        rotations[table] = Annihilating(a, match(table));
-        goes_on |= rotations[table].shift != 0;
-      }
+      Match match = Match::Of(players, round, own);
+      if (seat == 0) rotations[own] = Annihilating(a, match);
       __syncthreads();
-      ForEachEntry(tables, tables, [&](int across, int down) {
-        Rotate(a, match(down), match(across), rotations[down], rotations[across]);
-      });
-      ForEachEntry(tables, v.rows, [&](int table, int i) {
-        rotations[table].Apply(v[match(table).first][i], v[match(table).second][i]);
-      });
+      Rotation rotation = rotations[own];
+      goes_on |= rotation.shift != 0;
+#pragma unroll 1
+      for (int table = seat; seat < mates && table < tables; table += mates) {
+        Rotate(a, match, Match::Of(players, round, table), rotation, rotations[table]);
+      }
+      if (seat < mates && rotation.shift != 0) {
+        Number *first = v[match.first], *second = v[match.second];
+#pragma unroll 1
+        for (int i = seat; i < v.rows; i += mates) rotation.Apply(first[i], second[i]);
+      }
       __syncthreads();
     }
     goes_on = BlockMax(goes_on) > 0;

@@ -37,7 +37,7 @@ class Part(NamedTuple):
       cutoff: the fraction of the largest value below which it drops them, if any.
       lengths: the true length of each side's vectors, if the matrix is padded.
       is_transposed: whether the phases are fixed on the last side, and not the first.
-      is_unguarded: whether a term that rounding has destroyed is left out of a
+      drops_lost_terms: whether a term that rounding has destroyed is left out of a
         derivative, as JAX's rule does, and does not make it NaN.
     """
 
@@ -45,7 +45,7 @@ class Part(NamedTuple):
     cutoff: Array | None = None
     lengths: tuple[Array, ...] = ()
     is_transposed: Array | None = None
-    is_unguarded: Array | None = None
+    drops_lost_terms: Array | None = None
 
     def keeps(self, values: Array) -> Array:
         is_kept = jnp.ones_like(values, dtype=bool)
@@ -104,7 +104,7 @@ def leading(
         values = known.spectrum.values[:rank]
         is_whole = part.is_whole(matrix, values)
         is_guarded = jnp.logical_not(
-            False if part.is_unguarded is None else part.is_unguarded
+            False if part.drops_lost_terms is None else part.drops_lost_terms
         )
         cut = Cut(part.keeps(values), are_zero(values), is_whole, is_guarded)
         values, vectors, factors, span = derivative.factors(
