@@ -152,6 +152,7 @@ class Bench:
         *,
         tune_xla: bool = True,
         make_operands: Callable[[], Sequence[jax.Array]] | None = None,
+        expected_ms: float = 0.0,
     ) -> None:
         """Times a plan as a whole program, in turns with the leader's program.
 
@@ -163,7 +164,8 @@ class Bench:
             None,
             Hardware.of(self._gpu).floor_ms(self._problem),
         )
-        repeats = min(_MOST_REPEATS, math.ceil(_HIDES_DISPATCH_MS / rival_ms))
+        needed = math.ceil(_HIDES_DISPATCH_MS / max(rival_ms, expected_ms))
+        repeats = min(_MOST_REPEATS, needed)
         room = (1 + repeats) * self._problem.bytes
         self.require_room(room, "a whole program and its copies")
         plans = [plan] if rival is None else [rival, plan]

@@ -76,6 +76,8 @@ def times(x: jax.Array, factor: jax.Array) -> jax.Array:
 
 def _within(share: float, stack: jax.Array) -> tuple[jax.Array, Scale]:
     most = max(2, int(share * jnp.finfo(stack.dtype).maxexp))
+    # XLA would otherwise build the operators twice, once only to measure them.
+    stack = lax.optimization_barrier(stack)
     factor, *scale = without_derivative(functools.partial(_balance, most), stack)
     return lax.mul(stack, factor), Scale(*scale)
 

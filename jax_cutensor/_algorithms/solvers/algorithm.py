@@ -1,9 +1,11 @@
 """What all the solvers have in common as algorithms."""
 
 import functools
+from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
+import scipy.fft
 
 from jax_cutensor._algorithms.bench import Bench
 from jax_cutensor._algorithms.plans import RefusedError
@@ -22,8 +24,12 @@ _TERM_MS = 2e-5
 class Solver(Algorithm[Factorisation]):
     def measure(self, problem: Factorisation, target: Target, bench: Bench) -> None:
         # A solver's time depends on the spectrum, and those of tensor networks fall.
-        sample = functools.partial(_with_falling_spectrum, problem)
-        bench.race(self.default_plan(problem, target), make_operands=jax.jit(sample))
+        sample = functools.partial(_with_falling_spectrum, problem, target.gpu)
+        bench.race(
+            self.default_plan(problem, target),
+            make_operands=sample,
+            expected_ms=self.estimate(problem, target).ms,
+        )
 
 
 def require_known_gpu(target: Target) -> None:
@@ -50,11 +56,13 @@ def product_ms(problem: Factorisation, hardware: Hardware, flops: float = 0) -> 
     return LAUNCH_MS + max(busy_ms, moving_ms, _TERM_MS * min(problem.side, 512))
 
 
-def _with_falling_spectrum(problem: Factorisation) -> list[jax.Array]:
+def _with_falling_spectrum(problem: Factorisation, gpu: Any) -> list[jax.Array]:
+    """Fourier transforms mix a diagonal on the host, so that nothing is compiled."""
     rows, columns, bond = problem.rows, problem.columns, problem.bond
-    left, right = jnp.split(batches.noise(rows + columns, bond, problem.dtype), [rows])
-    values = jnp.geomspace(1, 100 * batches.epsilon(problem), bond, dtype=problem.width)
-    right = left if problem.routine == "eigh" else right
-    # XLA would spend seconds on tuning a dot.
-    matrix = (batches.times(left, values[None])[:, None] * right.conj()[None]).sum(-1)
-    return [jnp.broadcast_to(matrix, problem.tensors[0].shape)]
+    values = np.geomspace(1, 100 * batches.epsilon(problem), bond)
+    matrix = np.zeros((rows, columns), problem.dtype)
+    np.fill_diagonal(matrix, np.random.default_rng(0).permutation(values))
+    transform = scipy.fft.fft if problem.dtype.kind == "c" else scipy.fft.dct
+    for _ in range(2):
+        matrix = transform(matrix, norm="ortho", workers=-1).conj().T
+    return [jax.device_put(np.broadcast_to(matrix, problem.tensors[0].shape), gpu)]

@@ -44,7 +44,7 @@ class _Costs(NamedTuple):
 _COSTS = {
     "svd": _Costs(9, 0.04, 1100, 5),
     "qr": _Costs(2, 0, 1100, 5),
-    "eigh": _Costs(7, 0.5, 900, 6),
+    "eigh": _Costs(7, 0.4, 900, 4),
 }
 
 
