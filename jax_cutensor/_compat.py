@@ -1,7 +1,7 @@
 """What we need from JAX that has no stable spelling.
 
 It holds for JAX 0.10.2 to 0.12.2. Check it for each new JAX, together with
-`_program/hijax.py` and `_program/gradients.py`.
+`_program/hijax.py` and `_explain/gradients.py`.
 """
 
 import inspect

@@ -56,15 +56,9 @@ _FAST_FLOAT64_RATIO = 4  # Every card with a higher ratio has 32 or more.
 # little more than a copy or a matrix product reaches.
 _ACHIEVABLE = 0.92
 
-# A narrow product keeps the multipliers this busy at best, and the faster ones of TF32
-# half as busy.
-_BUSY_SHARE = 0.5
-
 # The L2 cache keeps two copies of much of its data. So its help fades as the tensors
 # grow from the first of these shares of its size to the second.
 _CACHE_FADES = 0.3, 0.9
-
-LAUNCH_MS = 0.0017  # The least that a kernel takes in a CUDA graph, on any GPU.
 
 
 class Work(Protocol):
@@ -82,7 +76,7 @@ class Work(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
-    """A GPU. Its times are in milliseconds, and all but `typical_ms` are lower bounds.
+    """A GPU. Its times are in milliseconds, and are lower bounds.
 
     Attributes:
       capability: the compute capability, such as 90.
@@ -188,13 +182,6 @@ class Hardware:
     def floor_ms(self, work: Work) -> float:
         """The least time: each tensor moves once, while all the arithmetic is done."""
         return max(self.memory_ms(work.bytes), self.arithmetic_ms(work))
-
-    def typical_ms(self, work: Work) -> float:
-        """What a narrow product takes on its best route, before that is chosen."""
-        gains_by_tf32 = self.uses_tf32(work) and self.rates.tf32 > self.rates.float32
-        busy = _BUSY_SHARE / (1 + gains_by_tf32)
-        times = self.memory_ms(work.bytes), self.arithmetic_ms(work) / busy
-        return LAUNCH_MS + math.sqrt(math.hypot(*(ms**2 for ms in times)))
 
 
 # An H200. It stands in where the GPU is not known, as in an export.

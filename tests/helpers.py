@@ -22,7 +22,6 @@ from jax_cutensor._algorithms.tiled import algorithm as tiled
 from jax_cutensor._algorithms.tiled import search
 from jax_cutensor._hardware import NOMINAL, Hardware
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._program.marks import merged_count
 from jax_cutensor._shim import CALL_TARGET, KERNEL_CALL_TARGET, Properties
 from jax_cutensor._tuning import store
 
@@ -125,7 +124,7 @@ def primitives(function, *arguments):
 def merged_away(function, *arguments):
     """How many fewer pairs it has for the merging of chains and observables."""
     found = equations(function, *arguments)
-    return sum(merged_count(e) - 1 for e in found if "contract" in e.primitive.name)
+    return sum(e.params.get("merged", 1) - 1 for e in found)
 
 
 def with_gradients(function):

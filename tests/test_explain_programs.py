@@ -23,10 +23,10 @@ from jax_cutensor import (
 from jax_cutensor._addition import Addition
 from jax_cutensor._algorithms.kernels.plan import KernelPlan
 from jax_cutensor._algorithms.tiled import search
-from jax_cutensor._hardware import LAUNCH_MS
+from jax_cutensor._cost import LAUNCH_MS
+from jax_cutensor._explain import forecast
 from jax_cutensor._primitive.adding import contract_add
 from jax_cutensor._primitive.definition import contract_p
-from jax_cutensor._program import forecast
 from jax_cutensor._tuning import tuner
 from tests.helpers import CARDS, H200, abstract, equations, raising
 
@@ -165,6 +165,33 @@ def test_a_gradient_is_explained_in_the_faster_order(transform):
     assert f"{hidden.speedup:.1f} times" in caveat
     (caveat,) = hidden.caveats
     assert "grad(accelerate(f)) there may merge more" in caveat
+
+
+def energy(gates, state):
+    states = (state.reshape(2**qubit, 4, -1) for qubit in (4, 6, 5))
+    return sum(jnp.vdot(state, x) for x in map(apply, gates, states)).real
+
+
+def energies(gates, state):
+    return lax.scan(lambda x, _: (jnp.sin(x), energy(gates, x)), state, length=3)[1]
+
+
+@pytest.mark.parametrize("fn", [energy, lambda *xs: energies(*xs).sum()])
+@pytest.mark.parametrize("argnums", [None, 0, 1, (0, 1)])
+def test_the_fallback_of_shared_observables_is_not_counted(fn, argnums):
+    fn = accelerate(fn) if argnums is None else jax.grad(accelerate(fn), argnums)
+    report = explain(fn, [GATE] * 3, abstract((2**24,), "complex128"))
+    assert {group.merged for group in report.pairs} == {6}
+    assert {group.runs for group in report.pairs} in ({1}, {3})
+    assert not any("equally likely" in caveat for caveat in report.caveats)
+
+
+def test_a_scope_of_the_user_is_not_read():
+    def fn(gate, state):
+        with jax.named_scope("transpose(merged_5_pairs)"):
+            return apply(gate, state)
+
+    assert explain(fn, GATE, STATE) == explain(apply, GATE, STATE)
 
 
 def test_the_gain_of_a_gradient_is_near_what_an_h100_measured():

@@ -12,6 +12,7 @@ from tests.helpers import ROOT
 # Each imports only from those after it, and from the modules beside them.
 FOLDERS = [
     "_api",
+    "_explain",
     "_program",
     "sparse",
     "_factorise",

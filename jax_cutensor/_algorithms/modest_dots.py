@@ -7,7 +7,8 @@ are typically off by a quarter.
 from jax_cutensor import _dtypes
 from jax_cutensor._algorithms import traits
 from jax_cutensor._algorithms.protocol import Estimate
-from jax_cutensor._hardware import LAUNCH_MS, Hardware
+from jax_cutensor._cost import LAUNCH_MS
+from jax_cutensor._hardware import Hardware
 from jax_cutensor._integers import ceil_div
 from jax_cutensor._pair import Pair
 

@@ -21,13 +21,9 @@ from jax_cutensor._api.program_explanation import (
     Part,
     ProgramExplanation,
 )
-from jax_cutensor._network import imagined
-from jax_cutensor._primitive import solving
-from jax_cutensor._program import forecast, gradients
-from jax_cutensor._program.forecast import Forecast
-from jax_cutensor._program.pairs import SMALLNESS
-from jax_cutensor._program.rewriting import rewrite
-from jax_cutensor._program.survey import (
+from jax_cutensor._explain import forecast, gradients
+from jax_cutensor._explain.forecast import Forecast
+from jax_cutensor._explain.survey import (
     Chore,
     Contraction,
     Solving,
@@ -35,6 +31,10 @@ from jax_cutensor._program.survey import (
     Work,
     survey,
 )
+from jax_cutensor._network import imagined
+from jax_cutensor._primitive import solving
+from jax_cutensor._program.pairs import SMALLNESS
+from jax_cutensor._program.rewriting import rewrite
 from jax_cutensor._program.truncation import truncate_svds
 
 _PAIRS, _BLOCK_SPARSE = "pairs", "block-sparse contractions"

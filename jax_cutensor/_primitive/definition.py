@@ -32,8 +32,13 @@ def contract_pair(
     options: Options,
     out_sharding: NamedSharding | None,
     spelling: Spelling | None = None,
+    merged: int = 1,
 ) -> jax.Array:
-    """Contracts two arrays to `dtype`, taking the real part if that is real."""
+    """Contracts two arrays to `dtype`, taking the real part if that is real.
+
+    `merged` says how many of the program's own pairs this one stands for. Derivatives
+    keep it for `explain`, and lowering drops it.
+    """
     params: dict[str, Any] = {
         "subscripts": subscripts,
         "conjugate": conjugate,
@@ -55,6 +60,7 @@ def contract_pair(
         **params,
         options=options,
         out_sharding=out_sharding,
+        merged=merged,
     )
     return result
 
@@ -132,7 +138,13 @@ def to_pair(
 
 
 def abstract_eval(
-    lhs: Any, rhs: Any, *, options: Options, out_sharding: Any, **params: Any
+    lhs: Any,
+    rhs: Any,
+    *,
+    options: Options,
+    out_sharding: Any,
+    merged: int,
+    **params: Any,
 ) -> Any:
     pair = to_pair(lhs, rhs, **params)
     weak_type = lhs.weak_type and rhs.weak_type

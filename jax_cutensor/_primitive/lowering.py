@@ -43,6 +43,7 @@ def lower_sum(
     addition: Addition,
     options: Options,
     out_sharding: NamedSharding | None,
+    merged: int,
     **params: Any,
 ) -> Any:
     """Lowers a pair with its sum. If devices share the pair, XLA adds separately."""
@@ -52,7 +53,12 @@ def lower_sum(
 
         def apart(lhs: jax.Array, rhs: jax.Array, addend: jax.Array) -> jax.Array:
             product = contract_p.bind(
-                lhs, rhs, options=options, out_sharding=out_sharding, **params
+                lhs,
+                rhs,
+                options=options,
+                out_sharding=out_sharding,
+                merged=merged,
+                **params,
             )
             return adding.add_apart(product, addend, addition)
 
@@ -72,6 +78,7 @@ def lower(
     is_cuda: bool,
     options: Options,
     out_sharding: NamedSharding | None,
+    merged: int,
     **params: Any,
 ) -> Any:
     pair = to_pair(*ctx.avals_in, **params)

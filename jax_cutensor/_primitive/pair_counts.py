@@ -58,7 +58,7 @@ def _shard(equation: Any) -> Pair:
     """The pair that one device runs, as far as the types' shardings say."""
     avals = [x.aval for x in (*equation.invars[:2], *equation.outvars)]
     params = dict(equation.params)
-    del params["options"], params["out_sharding"]
+    del params["options"], params["out_sharding"], params["merged"]
     params.pop("addition", None)
     pair = to_pair(*avals[:2], **params)
     specs = [aval.sharding.spec for aval in avals]

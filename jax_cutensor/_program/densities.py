@@ -16,9 +16,10 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jax_cutensor import _cost
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._program import cancellation, chains, marks, pairs
+from jax_cutensor._program import cancellation, chains, pairs
 from jax_cutensor._program.equations import traced
 from jax_cutensor._program.modes import MisalignedError, Modes, Node
 from jax_cutensor._program.small_products import SmallProducts
@@ -127,8 +128,8 @@ class Densities:
             is_safe = cancellation.cannot_cancel(links, operators, self._modes)
             # The usual branch would otherwise store zeros for the other one's states.
             fallback = jax.checkpoint(apart, prevent_cse=False)
-            with marks.guarding():
-                return lax.cond(is_safe, shared, fallback, (ket, bra), operators)
+            # `explain` knows this cond by its predicate, which comes from `opaque_p`.
+            return lax.cond(is_safe, shared, fallback, (ket, bra), operators)
 
         first = self._observables[min(numbers)]
         inputs = [x.atom for x in (*first.states, *(link.operator for link in links))]
@@ -188,7 +189,7 @@ class Densities:
         return size * pairs.SMALLNESS <= math.prod(self._shape)
 
     def _ms(self, fates: _Fates) -> float:
-        return self._hardware.typical_ms(self._pair(fates))
+        return _cost.pair_ms(self._pair(fates), self._hardware)
 
     def _density_pair(self, fates: _Fates) -> Pair:
         axes = zip(self._ket, self._bra, fates, strict=True)
@@ -224,8 +225,10 @@ class Densities:
         like, densities = self._observables[0].pair, []
         for each in passes:
             pair = self._pair(each.fates)
-            with marks.merging(self._count(each)):
-                densities += [pairs.retraced(like, pair, *states)] * len(each.members)
+            old = (x for n in each.members for x in self._observables[n].equations)
+            count = sum(x.params["merged"] for x in old)
+            density = pairs.retraced(like, pair, states[0], states[1], merged=count)
+            densities += [density] * len(each.members)
         return densities
 
     def _trace_alone(
@@ -245,7 +248,7 @@ class Densities:
                 tensors[side] = pair.out
         out = modes.finest(observable.result.modes)
         pair = pairs.new_pair(tensors[0], tensors[1], out, self._like)
-        return _as_result(pairs.retraced(like, pair, *arrays), observable)
+        return _as_result(pairs.retraced(like, pair, arrays[0], arrays[1]), observable)
 
 
 def _density_modes(ket: str, bra: str, fates: _Fates) -> str:

@@ -188,7 +188,12 @@ def _pair_equations(
         primitive=contract_p,
         invars=[lhs.atom, rhs.atom],
         outvars=[out.atom],
-        params={**params, "options": options, "out_sharding": out_sharding},
+        params={
+            **params,
+            "options": options,
+            "out_sharding": out_sharding,
+            "merged": 1,
+        },
     )
     natural = wanted.update(dtype=dtype, weak_type=is_weak)
     if natural == wanted:

@@ -9,7 +9,7 @@ import heapq
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import NamedTuple
 
-from jax_cutensor import _dtypes
+from jax_cutensor import _cost, _dtypes
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._program.chains import Link
@@ -47,7 +47,7 @@ class _Search:
         self._state = modes.tensor(links[0].state)
         pairs = [pair_of(link.pair) for link in links]
         self._like = pairs[-1]
-        self._alone_ms = [hardware.typical_ms(pair) for pair in pairs]
+        self._alone_ms = [_cost.pair_ms(pair, hardware) for pair in pairs]
         # For each mode, how many of the operators left have it, and the result too.
         self._uses = collections.Counter(self._results[-1])
         self._uses.update(mode for each in self._operators for mode in each.modes)
@@ -115,11 +115,11 @@ class _Search:
             layout = self._layout_after(number, layout, used)
             group = self._group(members, layout, used)
             if len(members) > 1:  # Each entry of the product sums a few terms.
-                building_ms += self._hardware.memory_ms(4 * group.pair.lhs.bytes)
+                building_ms += _cost.memory_ms(4 * group.pair.lhs.bytes, self._hardware)
             alone_ms += self._alone_ms[number]
             yield (
                 group,
-                (self._hardware.typical_ms(group.pair) + building_ms) / alone_ms,
+                (_cost.pair_ms(group.pair, self._hardware) + building_ms) / alone_ms,
             )
             if not ready:
                 return

@@ -8,9 +8,10 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jax_cutensor import _cost
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Tensor
-from jax_cutensor._program import chains, grouping, marks, pairs, ranges, views
+from jax_cutensor._program import chains, grouping, pairs, ranges, views
 from jax_cutensor._program.equations import Graph, traced
 from jax_cutensor._program.modes import Modes
 from jax_cutensor._program.operators import Operators
@@ -68,11 +69,10 @@ def _merged(
     operators = [modes.tensor(link.operator) for link in links]
     rounds = list(_rounds(groups, operators, modes))
 
-    ms = sum(hardware.typical_ms(group.pair) for group in groups)
+    ms = sum(_cost.pair_ms(group.pair, hardware) for group in groups)
     ms += sum(products.estimate_ms(hardware) for products in rounds)
     if len(groups) == 1:  # The state is then multiplied by a number too.
-        moved = 2 * groups[0].pair.out.bytes
-        ms += hardware.memory_ms(moved * hardware.missed_share(moved))
+        ms += _cost.uncached_ms(2 * groups[0].pair.out.bytes, hardware)
     largest = max(modes.tensor(link.result).bytes for link in links)
     if not pairs.is_worthwhile(ms, [link.pair for link in links], hardware) or any(
         group.pair.out.bytes > largest for group in groups
@@ -84,8 +84,8 @@ def _merged(
         built = [x for products in rounds for x in products.trace(arrays)]
         built = ranges.restored(built, [x for each in rounds for x in each.scales])
         for (members, pair), operator in zip(groups, built, strict=False):
-            with marks.merging(len(members)):
-                state = pairs.retraced(last.pair, pair, operator, state)
+            count = sum(links[number].pair.params["merged"] for number in members)
+            state = pairs.retraced(last.pair, pair, operator, state, merged=count)
         if len(groups) == 1:
             state = ranges.times(state, built[-1])
         state = state.astype(last.result.atom.aval.dtype)

@@ -11,6 +11,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Var
 
+from jax_cutensor import _cost
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._program import cancellation, chains, pairs, views
 from jax_cutensor._program.densities import Densities, Observable
@@ -119,5 +120,5 @@ def _is_local(chain: Sequence[chains.Link], modes: Modes, hardware: Hardware) ->
     density = pairs.new_pair(before, after, ends, last)
     return (
         before.size == after.size >= density.out.size * pairs.SMALLNESS
-        and hardware.typical_ms(density) < 2 * hardware.typical_ms(last)
+        and _cost.pair_ms(density, hardware) < 2 * _cost.pair_ms(last, hardware)
     )

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding
 from opt_einsum import get_symbol
 
-from jax_cutensor import _compat, _dtypes, _precision
+from jax_cutensor import _compat, _cost, _dtypes, _precision
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._primitive.definition import contract_p, contract_pair, to_pair
@@ -90,12 +90,21 @@ def new_pair(lhs: Tensor, rhs: Tensor, out: str, like: Pair) -> Pair:
 
 def is_worthwhile(ms: float, pairs: Sequence[JaxprEqn], hardware: Hardware) -> bool:
     """Whether a replacement that should take `ms` is clearly faster than the pairs."""
-    before_ms = sum(hardware.typical_ms(pair_of(pair)) for pair in pairs)
+    before_ms = sum(_cost.pair_ms(pair_of(pair), hardware) for pair in pairs)
     return ms < _MOST_TIME * before_ms
 
 
-def retraced(like: JaxprEqn, pair: Pair, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    """Traces `pair` with the precision and the options of an equation."""
+def retraced(
+    like: JaxprEqn,
+    pair: Pair,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    merged: int | None = None,
+) -> jax.Array:
+    """Traces `pair` with the precision and the options of an equation.
+
+    It stands for `merged` of the program's pairs, or else for as many as `like` does.
+    """
     given = like.params["out_sharding"]
     left, right = (t.conjugate and t.is_complex for t in (pair.lhs, pair.rhs))
     # A long chain's modes would otherwise reach messages as unprintable characters.
@@ -111,4 +120,5 @@ def retraced(like: JaxprEqn, pair: Pair, lhs: jax.Array, rhs: jax.Array) -> jax.
         options=like.params["options"],
         out_sharding=given and NamedSharding(given.mesh, jax.P()),
         spelling=pair.spelling and pair.spelling.translated(names),
+        merged=like.params["merged"] if merged is None else merged,
     )

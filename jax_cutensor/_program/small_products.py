@@ -14,8 +14,9 @@ import jax
 import opt_einsum
 from jax import lax
 
+from jax_cutensor import _cost
 from jax_cutensor._dtypes import DType
-from jax_cutensor._hardware import LAUNCH_MS, Hardware
+from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Tensor
 
 # Unless XLA fuses the sum, all its terms are stored. Past both these counts, for one
@@ -72,9 +73,9 @@ class SmallProducts:
     def estimate_ms(self, hardware: Hardware) -> float:
         """Each term counts as one read."""
         return sum(
-            self._launches(batch, steps) * LAUNCH_MS
-            + hardware.memory_ms(
-                len(steps) * math.prod(batch.sizes) * batch.dtype.itemsize
+            self._launches(batch, steps) * _cost.LAUNCH_MS
+            + _cost.memory_ms(
+                len(steps) * math.prod(batch.sizes) * batch.dtype.itemsize, hardware
             )
             for batch, steps in self._batches()
         )

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_cutensor._hardware import LAUNCH_MS, Hardware
+from jax_cutensor._cost import LAUNCH_MS
+from jax_cutensor._hardware import Hardware
 from jax_cutensor.sparse._launches import (
     DEPTH,
     SHORT_SIDE,

@@ -11,7 +11,8 @@ from jax_cutensor._algorithms.protocol import Algorithm, require_custom_calls
 from jax_cutensor._algorithms.solvers import batches
 from jax_cutensor._algorithms.solvers.problem import Factorisation
 from jax_cutensor._algorithms.target import Target
-from jax_cutensor._hardware import LAUNCH_MS, Hardware
+from jax_cutensor._cost import LAUNCH_MS
+from jax_cutensor._hardware import Hardware
 
 # A large matrix product reaches this share of the achievable rate.
 _SHARE_OF_PEAK = 0.85

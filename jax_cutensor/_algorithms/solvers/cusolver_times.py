@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 from jax_cutensor import _dtypes
 from jax_cutensor._algorithms.solvers.problem import Factorisation
-from jax_cutensor._hardware import LAUNCH_MS, Hardware
+from jax_cutensor._cost import LAUNCH_MS
+from jax_cutensor._hardware import Hardware
 
 _SHARE_OF_PEAK = 0.5
 # A batched eigh reaches this share of the float32 rate. Jacobi's method, which takes a

@@ -15,7 +15,8 @@ from jax_cutensor._algorithms.protocol import Estimate, Prospect
 from jax_cutensor._algorithms.solvers import algorithm
 from jax_cutensor._algorithms.solvers.problem import Factorisation, Factors
 from jax_cutensor._algorithms.target import Target
-from jax_cutensor._hardware import LAUNCH_MS, Hardware
+from jax_cutensor._cost import LAUNCH_MS
+from jax_cutensor._hardware import Hardware
 
 # These are as in cuda/kernels/matrices.cuh.
 _TEAM, _MOST_THREADS, _LONGEST_BOND = 16, 512, 128

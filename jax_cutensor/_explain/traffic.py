@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jax_cutensor._hardware import LAUNCH_MS, Hardware
 from jax_cutensor._network.memory import MOST_ELEMENTS
 
 _MOST_OPERANDS = 96  # Of one of XLA's fusions.
@@ -52,11 +51,6 @@ class Operation(NamedTuple):
     inputs: Sequence[Buffer]
     outputs: Sequence[Buffer]
     is_apart: bool
-
-
-def pass_ms(size: float, hardware: Hardware) -> float:
-    """The time of one kernel that moves so many bytes."""
-    return LAUNCH_MS + hardware.memory_ms(size)
 
 
 def kernel_bytes(

@@ -6,13 +6,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params, primitives
 from jax.interpreters import partial_eval
 
-from jax_cutensor import _compat, _dtypes
+from jax_cutensor import _compat, _cost, _dtypes
 from jax_cutensor._algorithms.solvers import algorithm, cusolver_times
 from jax_cutensor._algorithms.solvers.problem import Factorisation
 from jax_cutensor._algorithms.target import Target
+from jax_cutensor._explain import traffic
+from jax_cutensor._explain.traffic import Buffer, Operation
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
 from jax_cutensor._primitive.adding import contract_add_p
@@ -20,16 +23,18 @@ from jax_cutensor._primitive.definition import contract_p
 from jax_cutensor._primitive.multiplying import multiply_p
 from jax_cutensor._primitive.pair_counts import WHILE_TRIPS
 from jax_cutensor._primitive.solving import solve_p
-from jax_cutensor._program import hijax, marks, traffic
+from jax_cutensor._program import hijax
 from jax_cutensor._program.equations import types
 from jax_cutensor._program.folding import replace_dots
+from jax_cutensor._program.opaque import opaque_p
 from jax_cutensor._program.pairs import pair_of
-from jax_cutensor._program.traffic import Buffer, Operation
 from jax_cutensor.sparse._primitive import sparse_contract_p
 from jax_cutensor.sparse._problem import SparsePair
 
 OTHER_DOTS, OTHER_TRAFFIC = "dots that stay as they are", "other traffic"
 
+# JAX records this transformation on each equation of a backward pass.
+(_TRANSPOSE,) = source_info_util.new_name_stack().transform("transpose").stack
 
 # These may take far longer than moving their operands and results does.
 _UNMODELLED = {
@@ -101,14 +106,16 @@ def survey(jaxpr: Any, target: Target) -> Survey:
     """Dots count as pairs, whose estimates cover the transposes beside them."""
     jaxpr = _opened(hijax.expanded(jaxpr))
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return _Surveyor(target).survey(live)
+    checks: set[Any] = set()
+    _follow_checks(live, checks)
+    return _Surveyor(target, checks).survey(live)
 
 
 class _Surveyor:
     """Surveys jaxprs, and caches each, since one may be called many times."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, target: Target, checks: set[Any]) -> None:
+        self._target, self._checks = target, checks
         self._surveys: dict[Any, Survey] = {}
         self._equations: dict[Any, list[JaxprEqn]] = {}
         self._canonical: dict[Any, Pair] = {}
@@ -141,7 +148,7 @@ class _Surveyor:
             options = self._target.options
             self._equations[jaxpr] = replace_dots(jaxpr.eqns, jaxpr.outvars, options)
         for equation in self._equations[jaxpr]:
-            found.is_gradient |= "transpose(" in str(equation.source_info.name_stack)
+            found.is_gradient |= _TRANSPOSE in equation.source_info.name_stack.stack
             inputs = values(equation.invars)
             if callee := _callee(equation):
                 outputs = self._read(callee, inputs, found, operations)
@@ -173,7 +180,7 @@ class _Surveyor:
         elif solver := cusolver_times.SOLVERS.get(name):
             ms = cusolver_times.of_primitive(name, types(equation), hardware)
             found.add(Chore(solver.name, ms))
-        elif bodies := list(_bodies(equation, found.caveats)):
+        elif bodies := list(_bodies(equation, self._checks, found.caveats)):
             for body, trips in bodies:
                 found.include(self.survey(_opened(body)), trips)
             if equation.primitive is primitives.scan_p:
@@ -194,7 +201,7 @@ class _Surveyor:
         pair = pair_of(equation)
         if pair not in self._canonical:
             self._canonical[pair] = pair.canonical()
-        merged, adds = marks.merged_count(equation), len(equation.invars) > 2
+        merged, adds = params["merged"], len(equation.invars) > 2
         return Contraction(self._canonical[pair], params["options"], merged, adds)
 
     def _dot_ms(self, dot: JaxprEqn, moved: float) -> float:
@@ -217,7 +224,7 @@ class _Surveyor:
         return algorithm.product_ms(matrices, self._target.hardware, flops)
 
     def _pass(self, size: float) -> Chore:
-        return Chore(OTHER_TRAFFIC, traffic.pass_ms(size, self._target.hardware))
+        return Chore(OTHER_TRAFFIC, _cost.pass_ms(size, self._target.hardware))
 
 
 def _opened(jaxpr: Any) -> Any:
@@ -243,7 +250,9 @@ def _is_combiner(equation: JaxprEqn) -> bool:
     return equation.primitive.name.startswith(("reduce", "scatter"))
 
 
-def _bodies(equation: JaxprEqn, caveats: set[str]) -> Iterator[tuple[Any, float]]:
+def _bodies(
+    equation: JaxprEqn, checks: set[Any], caveats: set[str]
+) -> Iterator[tuple[Any, float]]:
     """The jaxprs that an equation runs, and how often. Guesses go into `caveats`."""
     params, primitive = equation.params, equation.primitive
     if primitive is primitives.scan_p:
@@ -255,7 +264,9 @@ def _bodies(equation: JaxprEqn, caveats: set[str]) -> Iterator[tuple[Any, float]
     elif platforms := params.get("branches_platforms"):
         on_gpu = (names is None or "cuda" in names for names in platforms)
         yield params["branches"][next((i for i, x in enumerate(on_gpu) if x), -1)], 1
-    elif primitive is primitives.cond_p and marks.is_guard(equation):
+    elif primitive is primitives.cond_p and any(
+        x in checks for x in equation.invars[:1] if isinstance(x, Var)
+    ):
         yield params["branches"][-1], 1
     elif primitive is primitives.cond_p:
         caveats.add("The branches of each cond are guessed to be equally likely.")
@@ -266,6 +277,28 @@ def _bodies(equation: JaxprEqn, caveats: set[str]) -> Iterator[tuple[Any, float]
         if primitive.name == "shard_map":
             caveats.add("A shard_map counts as one device's part, with no exchanges.")
         yield from ((inner, 1) for inner in jaxprs_in_params(params))
+
+
+def _follow_checks(jaxpr: Any, checks: set[Any]) -> None:
+    """Adds the variables that hold the answer of a check that `accelerate` put in.
+
+    A `cond` on one is a guard, whose first branch seldom runs. Its branches cannot show
+    that, since differentiation splits off guards that have no pair at all.
+    """
+
+    def carry(sources: Sequence[Any], copies: Sequence[Any]) -> None:
+        ends = zip(reversed(sources), reversed(copies), strict=False)
+        checks.update(y for x, y in ends if isinstance(x, Var) and x in checks)
+
+    for equation in jaxpr.eqns:
+        if equation.primitive is opaque_p:
+            checks.update(equation.outvars)
+        elif equation.primitive is primitives.convert_element_type_p:
+            carry(equation.invars, equation.outvars)
+        for inner in jaxprs_in_params(equation.params):
+            carry(equation.invars, inner.invars)
+            _follow_checks(inner, checks)
+            carry(inner.outvars, equation.outvars)
 
 
 def _slice_bytes(scan: JaxprEqn) -> Iterator[float]:

@@ -5,11 +5,11 @@ import math
 import statistics
 from typing import Any, NamedTuple
 
+from jax_cutensor import _cost
 from jax_cutensor._algorithms import DENSE, modest_dots, traits, xla
 from jax_cutensor._algorithms.target import Target
+from jax_cutensor._explain.survey import Contraction, Survey
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._program import traffic
-from jax_cutensor._program.survey import Contraction, Survey
 from jax_cutensor._tuning import chooser
 from jax_cutensor._tuning.tuning_queue import TuningQueue, Use
 from jax_cutensor.sparse._lowering import BLOCK_SPARSE
@@ -86,7 +86,7 @@ def xla_ms(work: Contraction, target: Target) -> float:
 def _sum_ms(work: Contraction, target: Target) -> float:
     """The time of the separate pass in which XLA adds a product to a tensor."""
     size = work.problem.tensors[-1].bytes
-    return traffic.pass_ms(3 * size, target.hardware) if work.adds else 0.0
+    return _cost.pass_ms(3 * size, target.hardware) if work.adds else 0.0
 
 
 def _likely_link(merged: Pair, count: int) -> Pair:

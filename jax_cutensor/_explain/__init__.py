@@ -1,0 +1,1 @@
+"""The reports of `explain`, on a contraction and on a program."""
