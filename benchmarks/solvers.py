@@ -77,7 +77,8 @@ def _first_call(case: Case, is_accelerated: bool) -> programs.FirstCall:
     jax.config.update("jax_enable_x64", True)
     function = _ROUTINES[case.routine]
     function = jax_cutensor.accelerate(function) if is_accelerated else function
-    identities = np.broadcast_to(np.eye(*case.shape[-2:], dtype=case.dtype), case.shape)
+    *_, rows, columns = case.shape
+    identities = np.broadcast_to(np.eye(rows, columns, dtype=case.dtype), case.shape)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["JAX_CUTENSOR_CACHE_DIR"] = cache
         return programs.first_call(

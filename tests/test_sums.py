@@ -18,7 +18,7 @@ from jax_cutensor._algorithms.kernels.product import Product
 from jax_cutensor._algorithms.tiled import algorithm as tiled
 from jax_cutensor._algorithms.tiled import fitting, search
 from jax_cutensor._primitive.adding import contract_add_p
-from jax_cutensor._program import sums
+from jax_cutensor._program.rules import sums
 from tests import test_direct, test_kernels
 from tests.helpers import (
     abstract,

@@ -14,7 +14,7 @@ from jax_cutensor._options import current_options
 from jax_cutensor._program.capture import capture
 from jax_cutensor._program.donation import capture_with_safe_donations
 from jax_cutensor._program.rewriting import rewrite, run_piecewise
-from jax_cutensor._program.truncation import truncate_svds
+from jax_cutensor._program.rules.factorisations import truncate_svds
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

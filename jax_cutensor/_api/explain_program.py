@@ -33,9 +33,9 @@ from jax_cutensor._explain.survey import (
 )
 from jax_cutensor._network import imagined
 from jax_cutensor._primitive import solving
-from jax_cutensor._program.pairs import SMALLNESS
+from jax_cutensor._program.node import SMALLNESS
 from jax_cutensor._program.rewriting import rewrite
-from jax_cutensor._program.truncation import truncate_svds
+from jax_cutensor._program.rules.factorisations import truncate_svds
 
 _PAIRS, _BLOCK_SPARSE = "pairs", "block-sparse contractions"
 _HIDDEN_GRADIENT = (

@@ -24,10 +24,11 @@ from jax_cutensor._primitive.multiplying import multiply_p
 from jax_cutensor._primitive.pair_counts import WHILE_TRIPS
 from jax_cutensor._primitive.solving import solve_p
 from jax_cutensor._program import hijax
-from jax_cutensor._program.equations import types
-from jax_cutensor._program.folding import replace_dots
+from jax_cutensor._program.graph import Graph
+from jax_cutensor._program.linear import Dense
+from jax_cutensor._program.node import Node
 from jax_cutensor._program.opaque import opaque_p
-from jax_cutensor._program.pairs import pair_of
+from jax_cutensor._program.rules import DOTS
 from jax_cutensor.sparse._primitive import sparse_contract_p
 from jax_cutensor.sparse._problem import SparsePair
 
@@ -146,7 +147,10 @@ class _Surveyor:
 
         if jaxpr not in self._equations:
             options = self._target.options
-            self._equations[jaxpr] = replace_dots(jaxpr.eqns, jaxpr.outvars, options)
+            self._equations[jaxpr] = [
+                x.equation
+                for x in Graph(jaxpr.eqns, jaxpr.outvars, options).apply([DOTS])
+            ]
         for equation in self._equations[jaxpr]:
             found.is_gradient |= _TRANSPOSE in equation.source_info.name_stack.stack
             inputs = values(equation.invars)
@@ -178,7 +182,7 @@ class _Surveyor:
         elif equation.primitive is primitives.dot_general_p:
             found.add(Chore(OTHER_DOTS, self._dot_ms(equation, moved)))
         elif solver := cusolver_times.SOLVERS.get(name):
-            ms = cusolver_times.of_primitive(name, types(equation), hardware)
+            ms = cusolver_times.of_primitive(name, Node(equation).types, hardware)
             found.add(Chore(solver.name, ms))
         elif bodies := list(_bodies(equation, self._checks, found.caveats)):
             for body, trips in bodies:
@@ -195,10 +199,10 @@ class _Surveyor:
             return None
         params = equation.params
         if equation.primitive is sparse_contract_p:
-            dtypes = (each.dtype for each in types(equation))
+            dtypes = (each.dtype for each in Node(equation).types)
             problem = SparsePair.of(params["terms"], dtypes, params["precision"])
             return Contraction(problem, params["options"])
-        pair = pair_of(equation)
+        pair = Dense(equation).pair
         if pair not in self._canonical:
             self._canonical[pair] = pair.canonical()
         merged, adds = params["merged"], len(equation.invars) > 2
@@ -207,7 +211,7 @@ class _Surveyor:
     def _dot_ms(self, dot: JaxprEqn, moved: float) -> float:
         """A dot's least time. Only floats and 8-bit integers can use tensor cores."""
         hardware = self._target.hardware
-        lhs, _, out = types(dot)
+        lhs, _, out = Node(dot).types
         (summed, _), _ = dot.params["dimension_numbers"]
         flops = 2 * out.size * math.prod(lhs.shape[axis] for axis in summed)
         has_cores = _dtypes.is_supported(lhs.dtype) or lhs.dtype.itemsize == 1
@@ -216,7 +220,7 @@ class _Surveyor:
 
     def _multiply_ms(self, equation: JaxprEqn) -> float:
         """The time of a product within the iteration of a truncated factorisation."""
-        lhs, rhs, _ = types(equation)
+        lhs, rhs, _ = Node(equation).types
         matrices = Factorisation(
             "svd", math.prod(lhs.shape[:-2]), lhs.shape[-2], lhs.shape[-1], lhs.dtype
         )

@@ -4,24 +4,24 @@ A variable's modes are listed in row-major order, and need not be its axes. A re
 therefore changes nothing, and a mode is split only where an axis is found to end in it.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn
 from opt_einsum import get_symbol
 
 from jax_cutensor._pair import Tensor
-from jax_cutensor._program import views
-from jax_cutensor._program.equations import types
-from jax_cutensor._program.pairs import is_whole
+from jax_cutensor._program.graph import Graph
+from jax_cutensor._program.linear import Conjugation, Dense, Permutation, View
+from jax_cutensor._program.node import Node
 
 
 class MisalignedError(Exception):
     """Two shapes of one array have no common parts, as (2, 3) and (3, 2) have none."""
 
 
-class Node(NamedTuple):
+class Named(NamedTuple):
     """A variable or literal of the jaxpr, as a tensor of a network."""
 
     atom: Any
@@ -42,8 +42,8 @@ class Modes:
         self.extents |= zip(names, wanted, strict=True)
         return "".join(names)
 
-    def of(self, atom: Any) -> Node:
-        return Node(atom, self.new(*atom.aval.shape))
+    def of(self, atom: Any) -> Named:
+        return Named(atom, self.new(*atom.aval.shape))
 
     def finest(self, modes: str) -> str:
         """The modes, with each that has since been split replaced by its parts."""
@@ -56,9 +56,9 @@ class Modes:
     def size(self, modes: Iterable[str]) -> int:
         return math.prod(self.extents[mode] for mode in modes)
 
-    def tensor(self, node: Node) -> Tensor:
-        modes = self.finest(node.modes)
-        return Tensor(modes, self.shape(modes), node.atom.aval.dtype, node.conjugate)
+    def tensor(self, x: Named) -> Tensor:
+        modes = self.finest(x.modes)
+        return Tensor(modes, self.shape(modes), x.atom.aval.dtype, x.conjugate)
 
     def per_axis(self, modes: str, shape: Sequence[int]) -> list[str]:
         """The modes that make up each axis of an array of this shape."""
@@ -78,31 +78,39 @@ class Modes:
             axes.append(axis)
         return axes
 
-    def before(self, view: JaxprEqn, node: Node) -> Node:
+    def before(self, view: View, x: Named) -> Named:
         """The view's operand, given its result."""
-        modes = node.modes
-        if views.is_transpose(view):
-            axes = self.per_axis(modes, node.atom.aval.shape)
-            placed = zip(view.params["permutation"], axes, strict=True)
+        modes = x.modes
+        if isinstance(view, Permutation):
+            axes = self.per_axis(modes, x.atom.aval.shape)
+            placed = zip(view.origins, axes, strict=True)
             modes = "".join(axis for _, axis in sorted(placed))
-        return Node(view.invars[0], modes, node.conjugate != views.is_conjugation(view))
+        return Named(
+            view.inputs[0], modes, x.conjugate != isinstance(view, Conjugation)
+        )
 
-    def source(self, node: Node, producer: Callable[[Any], JaxprEqn | None]) -> Node:
-        """The node before all the views that lead to it, as far as they are aligned."""
-        while (view := producer(node.atom)) and views.is_view(view) and is_whole(view):
-            try:
-                node = self.before(view, node)
-            except MisalignedError:
-                break
-        return node
+    def views_before(
+        self, x: Named, graph: Graph, near: Node, is_private: bool = False
+    ) -> Iterator[tuple[View, Named]]:
+        """The views that lead to `x` while they are aligned, with their operands."""
+        producer = graph.private_producer if is_private else graph.producer
+        with contextlib.suppress(MisalignedError):
+            while isinstance(view := producer(x.atom, near), View) and view.is_whole:
+                yield view, (x := self.before(view, x))
 
-    def operands(self, pair: JaxprEqn, result: Node) -> tuple[Node, Node]:
-        lhs, rhs = pair.invars
+    def source(
+        self, x: Named, graph: Graph, near: Node, is_private: bool = False
+    ) -> Named:
+        """The tensor before all those views."""
+        return [x, *(y for _, y in self.views_before(x, graph, near, is_private))][-1]
+
+    def operands(self, pair: Dense, result: Named) -> tuple[Named, Named]:
+        lhs, rhs = pair.inputs
         subscripts = pair.params["subscripts"]
         axes = self.per_axis(result.modes, result.atom.aval.shape)
         names = dict(zip(subscripts.out, axes, strict=True))
-        summed = zip(subscripts.lhs, types(pair)[0].shape, strict=True)
+        summed = zip(subscripts.lhs, lhs.aval.shape, strict=True)
         names |= {mode: self.new(n) for mode, n in summed if mode not in names}
         left, right = ("".join(names[m] for m in term) for term in subscripts[:2])
         conjugate = [flag != result.conjugate for flag in pair.params["conjugate"]]
-        return Node(lhs, left, conjugate[0]), Node(rhs, right, conjugate[1])
+        return Named(lhs, left, conjugate[0]), Named(rhs, right, conjugate[1])

@@ -1,4 +1,4 @@
-"""Applies the passes to every jaxpr of a program.
+"""Applies the rules to every jaxpr of a program.
 
 A jaxpr holds others, and Python functions for its custom derivatives. Those functions,
 like a program that is run without being traced, bind primitives that hold more jaxprs.
@@ -21,7 +21,7 @@ from jax_cutensor._primitive import solving
 from jax_cutensor._program import hijax
 from jax_cutensor._program.capture import capture
 from jax_cutensor._program.interception import called_by, intercepting
-from jax_cutensor._program.passes import optimise
+from jax_cutensor._program.rules import optimise
 
 # JAX keys its executables on a jaxpr's identity, so each must be rewritten only once.
 # `None` stands for no change: the jaxpr itself would keep its own entry alive.

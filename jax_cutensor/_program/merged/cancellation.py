@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cutensor._program.chains import Link
+from jax_cutensor._program.merged.links import Link
 from jax_cutensor._program.modes import Modes
 from jax_cutensor._program.opaque import without_derivative
 

@@ -1,15 +1,14 @@
-"""Truncates the SVDs of which a program reads only the leading part.
+"""Gives factorisations our solvers, and truncates SVDs that are read only in part.
 
 The iteration's vectors have other phases than a full solver's. A program may factorise
 one matrix twice and rely on equal results, as `jax.checkpoint` does. So the SVDs of one
 shape and dtype are either all truncated alike, or all left whole.
 """
 
-import collections
 import functools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,9 +24,11 @@ from jax.extend.core import (
 from jax_cutensor import _compat
 from jax_cutensor._factorise import budget, matrices
 from jax_cutensor._factorise.leading import Part
+from jax_cutensor._options import Options
 from jax_cutensor._primitive import solving
-from jax_cutensor._program import pairs
-from jax_cutensor._program.equations import variables
+from jax_cutensor._program.graph import Graph
+from jax_cutensor._program.linear import Permutation
+from jax_cutensor._program.node import Node
 
 # A custom rule may factorise again, so an SVD within any other primitive stays whole.
 _PLAIN = ("jit", "closed_call", "scan", "while", "cond", "remat2", "checkpoint")
@@ -42,74 +43,70 @@ _Kind = tuple[tuple[int, ...], Any]  # The shape of each matrix, and its dtype.
 _truncated: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
+def use_solvers(node: Node, graph: Graph) -> None:
+    if (ours := solving.replaced(node.equation, graph.options)) is not node.equation:
+        graph.replace(node, [ours])
+
+
 def truncate_svds(program: Any) -> Any:
     """A whole program's jaxpr. It is the same object if no SVD is truncated."""
-    if program not in _truncated:
+    if program not in _truncated and _has_svd(program.jaxpr):
         ranks: dict[_Kind, int] = {}
         for svd, rank in _Scope(program.jaxpr).ranks():
             ranks[_kind(svd)] = max(ranks.get(_kind(svd), 1), rank)
         cuts = {x: rank for x, rank in ranks.items() if budget.may_iterate(x[0], rank)}
         _truncated[program] = _edited(program, cuts) if cuts else None
-    return _truncated[program] or program
-
-
-class _Call(NamedTuple):
-    scope: "_Scope"
-    equation: JaxprEqn
+    return _truncated.get(program) or program
 
 
 class _Scope:
     """A jaxpr, and the `jit` through which its results are read, if that is known."""
 
-    def __init__(self, jaxpr: Any, caller: _Call | None = None) -> None:
-        self._jaxpr, self._caller = jaxpr, caller
+    def __init__(self, jaxpr: Any, caller: "tuple[_Scope, Node] | None" = None) -> None:
+        self._graph = Graph(jaxpr.eqns, jaxpr.outvars, Options())
+        self._results, self._caller = jaxpr.outvars, caller
 
     def ranks(self, is_plain: bool = True) -> Iterator[tuple[JaxprEqn, int]]:
         """Each SVD, and how many of its leading values and vectors are read."""
-        for equation in self._jaxpr.eqns:
-            if _is_svd(equation):
-                results = zip(equation.outvars, _BOND_AXES, strict=False)
+        for node in self._graph:
+            if _is_svd(svd := node.equation):
+                results = zip(node.outputs, _BOND_AXES, strict=False)
                 rank = max(self._extent(x, axis % x.aval.ndim) for x, axis in results)
-                may_be_cut = is_plain and pairs.is_whole(equation)
-                yield equation, rank if may_be_cut else min(_kind(equation)[0])
-            is_call = equation.primitive is primitives.jit_p
-            for inner in jaxprs_in_params(equation.params):
-                scope = _Scope(inner, _Call(self, equation) if is_call else None)
-                yield from scope.ranks(is_plain and equation.primitive.name in _PLAIN)
-
-    @functools.cached_property
-    def _readers(self) -> Mapping[Any, list[JaxprEqn]]:
-        readers = collections.defaultdict(list)
-        for equation in self._jaxpr.eqns:
-            for variable in variables(equation.invars):
-                readers[variable].append(equation)
-        return readers
+                yield svd, rank if is_plain and node.is_whole else min(_kind(svd)[0])
+            for inner in filter(_has_svd, jaxprs_in_params(node.params)):
+                scope = _Scope(inner, (self, node) if node.name == "jit" else None)
+                yield from scope.ranks(is_plain and node.name in _PLAIN)
 
     def _extent(self, variable: Any, axis: int) -> int:
         """How far along an axis the program reads a variable."""
-        extents = [self._read_by(x, variable, axis) for x in self._readers[variable]]
-        for place in (i for i, x in enumerate(self._jaxpr.outvars) if x is variable):
+        extents = [
+            self._read_by(x, variable, axis) for x in self._graph.readers(variable)
+        ]
+        for place in (i for i, x in enumerate(self._results) if x is variable):
             if self._caller is None:
                 return int(variable.aval.shape[axis])
             scope, call = self._caller
-            extents.append(scope._extent(call.outvars[place], axis))
+            extents.append(scope._extent(call.outputs[place], axis))
         return max(extents, default=0)
 
-    def _read_by(self, reader: JaxprEqn, variable: Any, axis: int) -> int:
-        name, params = reader.primitive.name, reader.params
-        others: list[Any] = [x for x in reader.invars if x is not variable]
-        if (
-            name == "slice"
-            and params["limit_indices"][axis] < variable.aval.shape[axis]
-        ):
+    def _read_by(self, reader: Node, variable: Any, axis: int) -> int:
+        name, params = reader.name, reader.params
+        others = [x for x in reader.inputs if x is not variable]
+        if name == "slice":
             return int(params["limit_indices"][axis])
         if name == "dynamic_slice" and isinstance(start := others[axis], Literal):
             return max(0, int(start.val)) + int(params["slice_sizes"][axis])
-        if name == "transpose":
-            return self._extent(reader.outvars[0], params["permutation"].index(axis))
+        if isinstance(reader, Permutation):
+            return self._extent(reader.output, reader.origins.index(axis))
         if name in _ENTRYWISE and not any(x.aval.ndim for x in others):
-            return self._extent(reader.outvars[0], axis)
+            return self._extent(reader.output, axis)
         return int(variable.aval.shape[axis])
+
+
+def _has_svd(jaxpr: Any) -> bool:
+    return any(
+        _is_svd(x) or any(map(_has_svd, jaxprs_in_params(x.params))) for x in jaxpr.eqns
+    )
 
 
 def _is_svd(equation: JaxprEqn) -> bool:

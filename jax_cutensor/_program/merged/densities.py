@@ -14,35 +14,41 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn
 
 from jax_cutensor import _cost
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._program import cancellation, chains, pairs
-from jax_cutensor._program.equations import traced
-from jax_cutensor._program.modes import MisalignedError, Modes, Node
-from jax_cutensor._program.small_products import SmallProducts
+from jax_cutensor._program.graph import Graph
+from jax_cutensor._program.linear import Dense
+from jax_cutensor._program.merged import cancellation
+from jax_cutensor._program.merged.links import (
+    Link,
+    is_worthwhile,
+    new_pair,
+)
+from jax_cutensor._program.merged.small_products import SmallProducts
+from jax_cutensor._program.modes import MisalignedError, Modes, Named
+from jax_cutensor._program.node import SMALLNESS
 
 # An observable joins a pass that it slows by less than this share of a pass of its own.
 _MOST_SLOWING = 0.3
 
 
 class Observable(NamedTuple):
-    """Each of two `sides` applies operators to a state, and `pair` contracts those."""
+    """Each of two `sides` applies operators to a state, and `node` contracts those."""
 
-    pair: JaxprEqn
-    states: Sequence[Node]
-    sides: Sequence[Sequence[chains.Link]]
-    result: Node
+    node: Dense
+    states: Sequence[Named]
+    sides: Sequence[Sequence[Link]]
+    result: Named
 
     @property
-    def links(self) -> list[chains.Link]:
+    def links(self) -> list[Link]:
         return [link for side in self.sides for link in side]
 
     @property
-    def equations(self) -> list[JaxprEqn]:
-        return [*(link.pair for link in self.links), self.pair]
+    def nodes(self) -> list[Dense]:
+        return [*(link.node for link in self.links), self.node]
 
 
 class _Fate(enum.IntEnum):
@@ -57,7 +63,7 @@ _Arrays: TypeAlias = Sequence[jax.Array]
 _Fates: TypeAlias = tuple[_Fate, ...]
 
 
-class _Pass(NamedTuple):
+class _Density(NamedTuple):
     """One density matrix, and the numbers of the observables that are read from it."""
 
     fates: _Fates
@@ -67,7 +73,7 @@ class _Pass(NamedTuple):
 class Densities:
     """Plans the density matrices for some observables of the same two states.
 
-    A *pass* reads both states once, and gives one density matrix. Observables whose
+    Each density matrix takes one pass over both of the states. Observables whose
     states do not match axis for axis are left as they are. None may depend on another.
     """
 
@@ -75,7 +81,7 @@ class Densities:
         self, observables: Sequence[Observable], modes: Modes, hardware: Hardware
     ) -> None:
         self._observables, self._modes, self._hardware = observables, modes, hardware
-        self._like = pairs.pair_of(observables[0].pair)
+        self._like = observables[0].node.pair
         self._shape = self._common_shape()
         self._ket, self._bra = modes.new(*self._shape), modes.new(*self._shape)
         self._pair = functools.cache(self._density_pair)
@@ -85,8 +91,8 @@ class Densities:
             if (fates := self._fates_in(observable)) and self._is_small(fates)
         }
 
-    def replacements(self) -> dict[JaxprEqn, list[JaxprEqn]]:
-        """The new equations, which all stand in the place of the first observable."""
+    def replace(self, graph: Graph) -> None:
+        """The new equations all stand in the place of the first observable."""
         passes = [each for each in self._passes() if self._count(each) > 1]
         numbers = [number for each in passes for number in each.members]
         wide = [self._density(n, each.fates) for each in passes for n in each.members]
@@ -97,9 +103,9 @@ class Densities:
 
         ms = sum(self._ms(each.fates) for each in passes)
         ms += sum(each.estimate_ms(self._hardware) for each in (traces, *endings))
-        old = [pair for n in numbers for pair in self._observables[n].equations]
-        if not pairs.is_worthwhile(ms, old, self._hardware):
-            return {}
+        old = [pair for n in numbers for pair in self._observables[n].nodes]
+        if not is_worthwhile(ms, old, self._hardware):
+            return
 
         observables = [self._observables[number] for number in numbers]
         links = [link for each in observables for link in each.links]
@@ -134,8 +140,7 @@ class Densities:
         first = self._observables[min(numbers)]
         inputs = [x.atom for x in (*first.states, *(link.operator for link in links))]
         results = [each.result.atom for each in observables]
-        replaced: dict[JaxprEqn, list[JaxprEqn]] = {pair: [] for pair in old}
-        return replaced | {first.pair: traced(run, inputs, results, first.pair)}
+        graph.replace(first.node, first.node.traced(run, inputs, results))
 
     def _common_shape(self) -> tuple[int, ...]:
         """Splits the states' modes until all agree, which takes two rounds."""
@@ -163,9 +168,9 @@ class Densities:
                 fates.append(_Fate.OPEN)
         return tuple(fates)
 
-    def _passes(self) -> list[_Pass]:
+    def _passes(self) -> list[_Density]:
         """Groups the observables into passes, placing the widest ones first."""
-        passes: list[_Pass] = []
+        passes: list[_Density] = []
         widths = {number: (sum(fates), fates) for number, fates in self._fates.items()}
         for number in sorted(widths, key=widths.__getitem__, reverse=True):
             fates = self._fates[number]
@@ -176,17 +181,17 @@ class Densities:
             ]
             slowing, place, wider = min(options, default=(math.inf, 0, fates))
             if slowing < _MOST_SLOWING * self._ms(fates):
-                passes[place] = _Pass(wider, [*passes[place].members, number])
+                passes[place] = _Density(wider, [*passes[place].members, number])
             else:
-                passes.append(_Pass(fates, [number]))
+                passes.append(_Density(fates, [number]))
         return passes
 
-    def _count(self, each: _Pass) -> int:
-        return sum(len(self._observables[number].equations) for number in each.members)
+    def _count(self, each: _Density) -> int:
+        return sum(len(self._observables[number].nodes) for number in each.members)
 
     def _is_small(self, fates: _Fates) -> bool:
         size = self._modes.size(_density_modes(self._ket, self._bra, fates))
-        return size * pairs.SMALLNESS <= math.prod(self._shape)
+        return size * SMALLNESS <= math.prod(self._shape)
 
     def _ms(self, fates: _Fates) -> float:
         return _cost.pair_ms(self._pair(fates), self._hardware)
@@ -199,9 +204,7 @@ class Densities:
             dataclasses.replace(state, modes=modes, shape=self._shape)
             for state, modes in zip(states, (self._ket, bra), strict=True)
         )
-        return pairs.new_pair(
-            lhs, rhs, _density_modes(lhs.modes, bra, fates), self._like
-        )
+        return new_pair(lhs, rhs, _density_modes(lhs.modes, bra, fates), self._like)
 
     def _density(self, number: int, fates: _Fates) -> Tensor:
         """A density matrix in one observable's modes, which repeat on a diagonal."""
@@ -219,15 +222,15 @@ class Densities:
         return products
 
     def _trace_passes(
-        self, passes: Sequence[_Pass], states: _Arrays
+        self, passes: Sequence[_Density], states: _Arrays
     ) -> list[jax.Array]:
         """For each observable, the density matrix of its pass."""
-        like, densities = self._observables[0].pair, []
+        like, densities = self._observables[0].node, []
         for each in passes:
             pair = self._pair(each.fates)
-            old = (x for n in each.members for x in self._observables[n].equations)
+            old = (x for n in each.members for x in self._observables[n].nodes)
             count = sum(x.params["merged"] for x in old)
-            density = pairs.retraced(like, pair, states[0], states[1], merged=count)
+            density = like.contract(pair, states[0], states[1], merged=count)
             densities += [density] * len(each.members)
         return densities
 
@@ -235,20 +238,23 @@ class Densities:
         self, observable: Observable, states: _Arrays, operators: _Arrays
     ) -> jax.Array:
         """The observable's own pairs, in their order."""
-        modes, like = self._modes, _without_tuning(observable.pair)
+        modes, options = self._modes, observable.node.params["options"]
+        if (
+            options.route == "auto"
+        ):  # They will most likely never run, so none is tuned.
+            options = dataclasses.replace(options, route="xla")
+        contract = functools.partial(observable.node.contract, options=options)
         arrays, tensors = list(states), list(map(modes.tensor, observable.states))
         left = iter(operators)
         for side, links in enumerate(observable.sides):
             for link in links:
                 operator, out = modes.tensor(link.operator), link.result.modes
-                pair = pairs.new_pair(
-                    operator, tensors[side], modes.finest(out), self._like
-                )
-                arrays[side] = pairs.retraced(like, pair, next(left), arrays[side])
+                pair = new_pair(operator, tensors[side], modes.finest(out), self._like)
+                arrays[side] = contract(pair, next(left), arrays[side])
                 tensors[side] = pair.out
         out = modes.finest(observable.result.modes)
-        pair = pairs.new_pair(tensors[0], tensors[1], out, self._like)
-        return _as_result(pairs.retraced(like, pair, arrays[0], arrays[1]), observable)
+        pair = new_pair(tensors[0], tensors[1], out, self._like)
+        return _as_result(contract(pair, arrays[0], arrays[1]), observable)
 
 
 def _density_modes(ket: str, bra: str, fates: _Fates) -> str:
@@ -260,12 +266,3 @@ def _density_modes(ket: str, bra: str, fates: _Fates) -> str:
 def _as_result(x: jax.Array, observable: Observable) -> jax.Array:
     like = observable.result.atom.aval
     return lax.reshape(x.astype(like.dtype), like.shape)
-
-
-def _without_tuning(pair: JaxprEqn) -> JaxprEqn:
-    """The pair for XLA unless a route was named, as it will most likely never run."""
-    options = pair.params["options"]
-    if options.route == "auto":
-        options = dataclasses.replace(options, route="xla")
-    new: JaxprEqn = pair.replace(params={**pair.params, "options": options})
-    return new

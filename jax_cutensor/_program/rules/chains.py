@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 from jax import lax
@@ -11,37 +10,43 @@ from jax.extend.core import JaxprEqn
 from jax_cutensor import _cost
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Tensor
-from jax_cutensor._program import chains, grouping, pairs, ranges, views
-from jax_cutensor._program.equations import Graph, traced
+from jax_cutensor._program.graph import Graph
+from jax_cutensor._program.linear import Dense
+from jax_cutensor._program.merged import grouping, ranges
+from jax_cutensor._program.merged.links import (
+    Link,
+    is_link,
+    is_worthwhile,
+    links_into,
+)
+from jax_cutensor._program.merged.operators import Operators
 from jax_cutensor._program.modes import Modes
-from jax_cutensor._program.operators import Operators
 
 # The operators that are built together take at most this share of the state's memory.
 _MOST_HELD = 1 / 8
 
 
-def merge_chains(
-    equations: Sequence[JaxprEqn], outputs: Sequence[Any], hardware: Hardware
-) -> list[JaxprEqn]:
-    """Merges each chain at its last pair, where all its operators are known."""
-    graph = Graph(equations, outputs)
-    replaced: dict[JaxprEqn, list[JaxprEqn]] = {}
-    for last in reversed(equations):
-        if last in replaced or not chains.is_link(last):
-            continue
-        modes = Modes()
-        chain = chains.links_into(modes.of(last.outvars[0]), last, graph, modes)
-        links, groups = _grouped(chain, modes, hardware)
-        merged = _merged(links, groups, modes, hardware)
-        replaced |= {link.pair: [] if merged else [link.pair] for link in links}
-        replaced[last] += merged
-    edited = [new for old in equations for new in replaced.get(old, [old])]
-    return views.without_unread(edited, outputs)
+def merge_chain(last: Dense, graph: Graph) -> None:
+    """Merges a chain at its last pair, where all its operators are known."""
+    considered = graph.analysis(_considered)
+    if last in considered or not is_link(last):
+        return
+    modes = Modes()
+    chain = links_into(modes.of(last.output), last, graph, modes)
+    links, groups = _grouped(chain, modes, graph.hardware)
+    considered.update(link.node for link in links)
+    if merged := _merged(links, groups, modes, graph.hardware):
+        graph.replace(last, merged)
+
+
+def _considered(_: Graph) -> set[Dense]:
+    """The links of the chains so far. One that was left must not start another."""
+    return set()
 
 
 def _grouped(
-    links: Sequence[chains.Link], modes: Modes, hardware: Hardware
-) -> tuple[Sequence[chains.Link], list[grouping.Group]]:
+    links: Sequence[Link], modes: Modes, hardware: Hardware
+) -> tuple[Sequence[Link], list[grouping.Group]]:
     """The end of a chain and its groups, whose products together fit in one state.
 
     The scale of each product depends on the others, so all may be held at once. The
@@ -58,7 +63,7 @@ def _grouped(
 
 
 def _merged(
-    links: Sequence[chains.Link],
+    links: Sequence[Link],
     groups: Sequence[grouping.Group],
     modes: Modes,
     hardware: Hardware,
@@ -74,7 +79,7 @@ def _merged(
     if len(groups) == 1:  # The state is then multiplied by a number too.
         ms += _cost.uncached_ms(2 * groups[0].pair.out.bytes, hardware)
     largest = max(modes.tensor(link.result).bytes for link in links)
-    if not pairs.is_worthwhile(ms, [link.pair for link in links], hardware) or any(
+    if not is_worthwhile(ms, [link.node for link in links], hardware) or any(
         group.pair.out.bytes > largest for group in groups
     ):
         return []
@@ -84,15 +89,15 @@ def _merged(
         built = [x for products in rounds for x in products.trace(arrays)]
         built = ranges.restored(built, [x for each in rounds for x in each.scales])
         for (members, pair), operator in zip(groups, built, strict=False):
-            count = sum(links[number].pair.params["merged"] for number in members)
-            state = pairs.retraced(last.pair, pair, operator, state, merged=count)
+            count = sum(links[number].node.params["merged"] for number in members)
+            state = last.node.contract(pair, operator, state, merged=count)
         if len(groups) == 1:
             state = ranges.times(state, built[-1])
         state = state.astype(last.result.atom.aval.dtype)
         return [lax.reshape(state, last.result.atom.aval.shape)]
 
     inputs = [links[0].state.atom, *(link.operator.atom for link in links)]
-    return traced(run, inputs, [last.result.atom], last.pair)
+    return last.node.traced(run, inputs, [last.result.atom])
 
 
 def _rounds(

@@ -13,8 +13,8 @@ from jax import lax
 
 from jax_cutensor._dtypes import DType
 from jax_cutensor._pair import Tensor
-from jax_cutensor._program import ranges
-from jax_cutensor._program.small_products import Batch, SmallProducts, Step
+from jax_cutensor._program.merged import ranges
+from jax_cutensor._program.merged.small_products import Batch, SmallProducts, Step
 
 # A product can be far smaller than its factors suggest, so it is measured this often.
 _MOST_IN_TURN = 3

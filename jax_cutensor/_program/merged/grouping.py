@@ -12,9 +12,12 @@ from typing import NamedTuple
 from jax_cutensor import _cost, _dtypes
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor._program.chains import Link
+from jax_cutensor._program.merged.links import (
+    Link,
+    new_pair,
+)
 from jax_cutensor._program.modes import Modes
-from jax_cutensor._program.pairs import SMALLNESS, new_pair, pair_of
+from jax_cutensor._program.node import SMALLNESS
 
 _CANDIDATES = 64  # So that a wide circuit takes no longer for each gate.
 _GIVING_UP = 2.0  # A group stops growing at this many times its best cost for a gate.
@@ -45,7 +48,7 @@ class _Search:
         self._operators = [modes.tensor(link.operator) for link in links]
         self._results = [modes.finest(link.result.modes) for link in links]
         self._state = modes.tensor(links[0].state)
-        pairs = [pair_of(link.pair) for link in links]
+        pairs = [link.node.pair for link in links]
         self._like = pairs[-1]
         self._alone_ms = [_cost.pair_ms(pair, hardware) for pair in pairs]
         # For each mode, how many of the operators left have it, and the result too.
@@ -124,13 +127,13 @@ class _Search:
             if not ready:
                 return
             candidates = heapq.nsmallest(_CANDIDATES, ready)
-            number = min(candidates, key=lambda each: self._reluctance(each, used))
+            number = min(candidates, key=lambda each: self._growth(each, used))
 
     def _is_open(self, mode: str, used: int) -> bool:
         """Whether the product has a mode that `used` of its operators have."""
         return used > 0 and (used < self._uses[mode] or mode in self._state.modes)
 
-    def _reluctance(
+    def _growth(
         self, number: int, used: collections.Counter[str]
     ) -> tuple[float, bool]:
         """How the product would grow, and whether no later operator would share it."""

@@ -1,0 +1,170 @@
+"""A jaxpr as a graph, which is read once, edited by rules, and written back once."""
+
+import collections
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive, Var
+
+from jax_cutensor._algorithms.target import Target
+from jax_cutensor._hardware import Hardware
+from jax_cutensor._options import Options
+from jax_cutensor._program import linear
+from jax_cutensor._program.node import Node, donates, variables
+
+T = TypeVar("T")
+
+
+class Rule(NamedTuple):
+    """`edit(node, graph)` is called for each node of a kind, or of a primitive."""
+
+    pattern: type[Node] | Primitive
+    edit: Callable[[Any, "Graph"], None]
+    runs_backwards: bool = False
+
+    def matches(self, node: Node) -> bool:
+        if isinstance(self.pattern, Primitive):
+            return node.primitive is self.pattern
+        return isinstance(node, self.pattern)
+
+
+class Graph:
+    """The nodes of one jaxpr, in order, and which defines or reads each variable."""
+
+    def __init__(
+        self, equations: Iterable[JaxprEqn], outputs: Sequence[Any], options: Options
+    ) -> None:
+        self.outputs, self.options = set(variables(outputs)), options
+        self._nodes: dict[Node, None] = {}
+        self._producers: dict[Var, Node] = {}
+        self._readers: dict[Var, dict[Node, None]] = collections.defaultdict(dict)
+        self._analyses: dict[Any, Any] = {}
+        self._is_edited = False
+        donations = barriers = 0
+        for place, equation in enumerate(equations):
+            deletes = donates(equation)
+            donations += deletes
+            barriers += deletes or bool(equation.effects)
+            self._add(equation, place, donations, barriers)
+
+    def __iter__(self) -> Iterator[Node]:
+        return iter(self._nodes)
+
+    def __reversed__(self) -> Iterator[Node]:
+        return reversed(self._nodes)
+
+    def __contains__(self, node: Node) -> bool:
+        return node in self._nodes
+
+    @functools.cached_property
+    def hardware(self) -> Hardware:
+        return Target.on(jax.devices(), self.options).hardware
+
+    def within(self, jaxpr: Any) -> "Graph":
+        """The graph of a jaxpr that one of the nodes holds."""
+        return Graph(jaxpr.eqns, jaxpr.outvars, self.options)
+
+    def producer(self, atom: Any, near: Node | None = None) -> Node | None:
+        """What defines a variable, unless a barrier parts that from `near`."""
+        node = self._producers.get(atom) if isinstance(atom, Var) else None
+        return node if node and (near is None or _may_meet(node, near)) else None
+
+    def private_producer(self, atom: Any, near: Node) -> Node | None:
+        """The producer of a variable that need not exist once its reader is gone."""
+        node = self.producer(atom, near)
+        return node if node and self.sole_reader(atom, near) else None
+
+    def readers(self, variable: Var) -> list[Node]:
+        return list(self._readers[variable])
+
+    def sole_reader(self, variable: Var, near: Node) -> Node | None:
+        """What reads the variable, if it is read once and is not an output."""
+        if len(self._readers[variable]) != 1 or variable in self.outputs:
+            return None
+        (node,) = self._readers[variable]
+        is_once = sum(x is variable for x in node.inputs) == 1
+        return node if is_once and _may_meet(node, near) else None
+
+    def analysis(self, analyse: Callable[["Graph"], T]) -> T:
+        """A fact about the whole graph, which is worked out once for each rule."""
+        if analyse not in self._analyses:
+            self._analyses[analyse] = analyse(self)
+        result: T = self._analyses[analyse]
+        return result
+
+    def apply(self, rules: Iterable[Rule]) -> "Graph":
+        """Shows each rule in turn the nodes that it matches."""
+        for rule in rules:
+            nodes = list(filter(rule.matches, self))
+            for node in reversed(nodes) if rule.runs_backwards else nodes:
+                if node in self:
+                    rule.edit(node, self)
+            self._analyses.clear()
+            if self._is_edited:
+                self._sort()
+        return self
+
+    def replace(
+        self, node: Node, equations: Iterable[JaxprEqn], *others: Node
+    ) -> list[Node]:
+        """Puts equations in a node's place, and returns their nodes.
+
+        They also displace `others`, and any node that defines one of their variables.
+        What is then unread is dropped, since outside `jit` nothing else would drop it.
+        """
+        equations, self._is_edited = list(equations), True
+        rivals = (self._producers.get(x) for each in equations for x in each.outvars)
+        gone = [*dict.fromkeys([node, *others, *filter(None, rivals)])]
+        for each in gone:
+            self._remove(each)
+        new = [
+            self._add(x, node.place, node.donations, node.barriers) for x in equations
+        ]
+        while gone:
+            for source in map(self.producer, gone.pop().inputs):
+                if source and self._is_idle(source):
+                    self._remove(source)
+                    gone.append(source)
+        return new
+
+    def _add(self, equation: JaxprEqn, *position: int) -> Node:
+        node = linear.read(equation, self.producer)
+        node.place, node.donations, node.barriers = position
+        self._nodes[node] = None
+        self._producers |= dict.fromkeys(node.outputs, node)
+        for variable in variables(node.inputs):
+            self._readers[variable][node] = None
+        return node
+
+    def _remove(self, node: Node) -> None:
+        del self._nodes[node]
+        for variable in node.outputs:
+            del self._producers[variable]
+        for variable in variables(node.inputs):
+            self._readers[variable].pop(node, None)
+
+    def _is_idle(self, node: Node) -> bool:
+        is_read = any(self._readers[x] or x in self.outputs for x in node.outputs)
+        return not (is_read or node.equation.effects or donates(node.equation))
+
+    def _sort(self) -> None:
+        """Orders the nodes by place, and moves up any that are needed before that."""
+        pending = sorted(self, key=lambda node: node.place)[::-1]
+        placed: dict[Node, None] = {}
+        while pending:
+            sources = map(self.producer, pending[-1].inputs)
+            if missing := [each for each in sources if each and each not in placed]:
+                pending += reversed(missing)
+            elif (node := pending.pop()) not in placed:
+                node.place, placed[node] = len(placed), None
+        self._nodes, self._is_edited = placed, False
+
+
+def _may_meet(first: Node, second: Node) -> bool:
+    """No work moves past a donation, and only a view moves past a side effect."""
+    has_view = isinstance(first, linear.View) or isinstance(second, linear.View)
+    return first.donations == second.donations and (
+        first.barriers == second.barriers or has_view
+    )

@@ -1,0 +1,1 @@
+"""Plans and builds the small tensors that stand for merged operators."""

@@ -1,0 +1,118 @@
+"""One equation of a program, as a node of its graph."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
+
+from jax_cutensor import _compat
+
+# A tensor is small beside one that has this many times its entries.
+SMALLNESS = 16
+
+
+class Node:
+    """An equation. Those that are linear in a tensor have subclasses, in `linear.py`.
+
+    Attributes:
+      place: its rank in the program's order.
+      donations, barriers: how many equations up to it delete an array, and how many do
+        that or have a side effect.
+    """
+
+    place = donations = barriers = 0
+
+    def __init__(self, equation: JaxprEqn) -> None:
+        self.equation, self.params = equation, equation.params
+        self.primitive, self.name = equation.primitive, equation.primitive.name
+        self.inputs: list[Any] = list(equation.invars)
+        self.outputs: list[Any] = list(equation.outvars)
+
+    @property
+    def output(self) -> Any:
+        return self.outputs[0]
+
+    @property
+    def types(self) -> list[Any]:
+        return [x.aval for x in (*self.inputs, *self.outputs)]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [each.size for each in self.types]
+
+    @functools.cached_property
+    def is_whole(self) -> bool:
+        """Whether its arrays have known sizes, and are not sharded."""
+        return not _compat.is_compiled_apart(self.equation) and all(
+            map(_is_whole, self.types)
+        )
+
+    def traced(
+        self,
+        function: Callable[..., Sequence[jax.Array]],
+        inputs: Sequence[Any],
+        outputs: Sequence[Var],
+    ) -> list[JaxprEqn]:
+        """The equations with which `function` defines `outputs`, in this node's place.
+
+        A `shard_map` that typed the node is no longer active, so the new variables are
+        told which mesh axes they vary over. That would be wrong for a constant, so the
+        function must use none.
+        """
+
+        def with_own_results(*arrays: jax.Array) -> list[jax.Array]:
+            results, taken = [], set(map(id, arrays))
+            for result in function(*arrays):
+                results.append(result.copy() if id(result) in taken else result)
+                taken.add(id(result))
+            return results
+
+        with self.equation.ctx.manager:
+            jaxpr = jax.make_jaxpr(with_own_results)(*(x.aval for x in inputs)).jaxpr
+        renamed = {
+            x: Var(x.aval.update(manual_axis_type=self.output.aval.manual_axis_type))
+            for equation in jaxpr.eqns
+            for x in equation.outvars
+        }
+        ends: list[Any] = [*jaxpr.invars, *jaxpr.outvars]
+        renamed |= zip(ends, [*inputs, *outputs], strict=True)
+        return [self.adopted(equation, renamed) for equation in jaxpr.eqns]
+
+    def adopted(self, equation: JaxprEqn, renamed: Mapping[Var, Any]) -> JaxprEqn:
+        """An equation with other variables, and this node's line and named scopes."""
+        source = self.equation.source_info
+        scopes = source.name_stack + equation.source_info.name_stack
+        copy: JaxprEqn = equation.replace(
+            invars=[renamed[x] if isinstance(x, Var) else x for x in equation.invars],
+            outvars=[renamed[x] for x in equation.outvars],
+            source_info=source.replace(name_stack=scopes),
+        )
+        return copy
+
+
+def variables(atoms: Iterable[Any]) -> list[Var]:
+    return [atom for atom in atoms if isinstance(atom, Var)]
+
+
+def donates(equation: JaxprEqn) -> bool:
+    """Whether the equation may delete an array, which must then not be read later."""
+    params = equation.params
+    return (
+        any(params.get("donated_invars", ()))
+        or any(copy.name == "DONATE_INPUT" for copy in params.get("copy_semantics", ()))
+        or any(donates(e) for inner in jaxprs_in_params(params) for e in inner.eqns)
+    )
+
+
+def _is_whole(aval: Any) -> bool:
+    """An array's type does not show how an Auto axis divides it, so any such counts."""
+    return (
+        isinstance(aval, jax.core.ShapedArray)
+        and all(isinstance(extent, int) and extent > 0 for extent in aval.shape)
+        and not any(aval.sharding.spec.partitions)
+        and all(aval.sharding.mesh.shape[a] == 1 for a in aval.sharding.mesh.auto_axes)
+        and not (aval.sharding.spec.reduced or aval.sharding.spec.unreduced)
+        and aval.memory_space == jax.memory.Space.Device
+    )

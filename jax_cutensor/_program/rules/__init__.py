@@ -1,0 +1,45 @@
+"""The rules that optimise one jaxpr, in order. Each family has a file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn, primitives
+
+from jax_cutensor._options import Options
+from jax_cutensor._primitive import solving
+from jax_cutensor._primitive.adding import contract_add_p
+from jax_cutensor._program.graph import Graph, Rule
+from jax_cutensor._program.linear import Dense, Sum
+from jax_cutensor._program.node import Node
+from jax_cutensor._program.rules import (
+    calls,
+    chains,
+    factorisations,
+    folding,
+    observables,
+    scatters,
+    sums,
+)
+
+DOTS = Rule(primitives.dot_general_p, folding.replace_dot)
+RULES = [
+    *(Rule(routine, factorisations.use_solvers) for routine in solving.ROUTINES),
+    Rule(primitives.scatter_p, scatters.scatter_at_once),
+    DOTS,
+    Rule(Dense, folding.read_through_views),
+    Rule(Dense, folding.write_through_views),
+    Rule(primitives.jit_p, calls.inline),
+    # Observables come first, because they take their operators out of the chains.
+    Rule(Dense, observables.share_densities),
+    Rule(Dense, chains.merge_chain, runs_backwards=True),
+    Rule(Node, calls.restore),
+    Rule(Sum, sums.fuse_sum),
+    Rule(contract_add_p, sums.overwrite_addend),
+]
+
+
+def optimise(
+    equations: Sequence[JaxprEqn], outputs: Sequence[Any], options: Options
+) -> list[JaxprEqn]:
+    """Equations with the same `outputs`. Those that do not change are not copied."""
+    return [node.equation for node in Graph(equations, outputs, options).apply(RULES)]
