@@ -8,6 +8,8 @@ import time
 import uuid
 from pathlib import Path
 
+import platformdirs.unix
+
 # The folder may be one in which the user keeps other files too, so ours match these.
 _HASH = "[0-9a-f]" * 64
 _DRAFTS = f"{_HASH}.{'[0-9a-f]' * 32}.tmp"
@@ -21,10 +23,8 @@ _logger = logging.getLogger("jax_cutensor")
 def folder() -> Path:
     if chosen := os.environ.get("JAX_CUTENSOR_CACHE_DIR", "").strip():
         return Path(os.path.expanduser(chosen))
-    caches = os.environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(caches):  # The XDG rules say to ignore any other value.
-        caches = os.path.expanduser("~/.cache")
-    return Path(caches, "jax_cutensor")
+    # The manual promises the XDG folder on every system.
+    return platformdirs.unix.Unix("jax_cutensor").user_cache_path
 
 
 @dataclasses.dataclass(frozen=True)

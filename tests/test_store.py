@@ -26,10 +26,13 @@ def test_the_default_folder(monkeypatch, tmp_path):
     assert _disk.folder() == tmp_path / ".cache" / "jax_cutensor"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert _disk.folder() == tmp_path / "jax_cutensor"
-    monkeypatch.setenv("XDG_CACHE_HOME", "~/c")
-    assert _disk.folder() == tmp_path / ".cache" / "jax_cutensor"
+    monkeypatch.setenv("JAX_CUTENSOR_CACHE_DIR", " ")
+    for ignored in ("~/c", "c", ""):
+        monkeypatch.setenv("XDG_CACHE_HOME", ignored)
+        assert _disk.folder() == tmp_path / ".cache" / "jax_cutensor"
     monkeypatch.setenv("JAX_CUTENSOR_CACHE_DIR", " ~/c ")
     assert _disk.folder() == tmp_path / "c"
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.fixture
