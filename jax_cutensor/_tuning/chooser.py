@@ -10,7 +10,7 @@ from jax_cutensor._algorithms.plans import Plan, RefusedError, is_lean
 from jax_cutensor._algorithms.protocol import Algorithm, Estimate, Fit, P
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._tuning import tuner
-from jax_cutensor._tuning.records import Decision
+from jax_cutensor._tuning.records import Decision, Records
 from jax_cutensor._tuning.tuning_queue import TuningQueue
 
 
@@ -33,7 +33,7 @@ def choose(
         return Decision(contest.baseline.route, plan, "a tensor is empty")
 
     for rivals in contest.tiers:
-        records: tuner.Records = {}
+        records: Records = {}
         if contest.is_measured(rivals):
             records = tuner.measure(problem, rivals, target, queue.position(problem))
         if decision := contest.decide(rivals, records):
@@ -119,7 +119,7 @@ class Contest(Generic[P]):
                 next(iter(estimates)).prepare(self._problem, self._target)
 
     def decide(
-        self, rivals: Sequence[Algorithm[P]], records: tuner.Records
+        self, rivals: Sequence[Algorithm[P]], records: Records
     ) -> Decision | None:
         """Picks by the measurements, or else by estimates. `None` if all refuse."""
         refusals = {
@@ -197,7 +197,7 @@ class Contest(Generic[P]):
             raise RefusedError("a faster plan needs more memory")
 
     def _reason(
-        self, decision: Decision, rivals: Sequence[Algorithm[P]], records: tuner.Records
+        self, decision: Decision, rivals: Sequence[Algorithm[P]], records: Records
     ) -> str:
         """The decision's own reason, or else why the baseline took no part in it."""
         route, baseline = self._target.options.route, self.baseline

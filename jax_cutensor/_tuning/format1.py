@@ -5,6 +5,7 @@ three algorithms of that release a record, which lacks a plan if it was a tuned 
 """
 
 import logging
+import math
 from typing import Any
 
 from jax_cutensor import _disk, _shim
@@ -14,7 +15,7 @@ from jax_cutensor._algorithms.protocol import Algorithm
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._pair import Pair
 from jax_cutensor._tuning import entries
-from jax_cutensor._tuning.records import Record
+from jax_cutensor._tuning.records import NOISE, Record, Records
 
 # That format knew each algorithm by its route.
 _NAMES = {"the kernels", "cuTENSOR", "XLA"}
@@ -23,7 +24,7 @@ _logger = logging.getLogger("jax_cutensor")
 
 
 def record(
-    algorithm: Algorithm[Any], problem: Problem, target: Target, *, with_plan: bool
+    algorithm: Algorithm[Any], problem: Problem, target: Target
 ) -> Record | None:
     is_known = algorithm.name in _NAMES and algorithm.revision(problem, target) == 1
     # The format did not say whether TF32 was forbidden, and the kernels ignored that.
@@ -33,13 +34,20 @@ def record(
         return None
     timings, route = entry["timings_ms"], algorithm.route
     own = _times_on(route, timings)
-    # XLA had only one plan, so that is known even where it lost.
-    if not own or with_plan != (route in (entry["route"], "xla")):
+    if not own:
         return None
-    if not with_plan:
+    # XLA had only one plan, so that is known even where it lost.
+    if route not in (entry["route"], "xla"):
         return Record(None, min(own.values()), own)
     plan = algorithm.restore(entry["plan"] if entry["route"] == route else {})
     return Record(plan, own.get(str(plan), min(own.values())), own)
+
+
+def would_a_loser_win(records: Records, target: Target) -> bool:
+    """Whether a record with no plan is clearly faster than all that have one."""
+    best_ms = min((r.ms for r in records.values() if r.plan), default=math.inf)
+    margin = NOISE * target.options.workspace_price
+    return any(margin * r.ms < best_ms for r in records.values() if not r.plan)
 
 
 def _times_on(route: str, timings: dict[str, float]) -> dict[str, float]:

@@ -2,8 +2,12 @@
 
 import dataclasses
 import math
+from typing import Any, TypeAlias
 
 from jax_cutensor._algorithms.plans import Plan
+from jax_cutensor._algorithms.protocol import Algorithm
+
+NOISE = 1.015  # Two times within this ratio count as a tie.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,7 +16,6 @@ class Record:
 
     Attributes:
       plan, ms: its best plan and that plan's time, if any plan could be timed.
-        The cache's first format gives a loser a time, but no plan.
       timings_ms: each plan that was timed, by name.
       remark: why it refused the problem, or what failed.
       is_refusal: whether it should not be tried even without a measurement.
@@ -23,6 +26,9 @@ class Record:
     timings_ms: dict[str, float] = dataclasses.field(default_factory=dict)
     remark: str = ""
     is_refusal: bool = False
+
+
+Records: TypeAlias = dict[Algorithm[Any], Record]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from jax_cutensor._algorithms.plans import Problem
 from jax_cutensor._algorithms.protocol import Algorithm
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._tuning import entries, format1
-from jax_cutensor._tuning.records import Record
+from jax_cutensor._tuning.records import Record, Records
 
 # Users keep these files, so later releases must go on reading every earlier format.
 FORMAT_VERSION = 2
@@ -23,13 +24,22 @@ _remembered: dict[Path, Record] = {}
 
 
 class Slot:
-    """The place of one algorithm's record on one problem, for one kind of target."""
+    """The place of one algorithm's record on one problem, for one kind of target.
+
+    With `needs_plan`, a loser of format 1, which has times but no plan, counts as
+    absent.
+    """
 
     def __init__(
-        self, algorithm: Algorithm[Any], problem: Problem, target: Target
+        self,
+        algorithm: Algorithm[Any],
+        problem: Problem,
+        target: Target,
+        *,
+        needs_plan: bool = False,
     ) -> None:
         assert target.gpu is not None
-        self._subject = algorithm, problem, target
+        self._subject, self._needs_plan = (algorithm, problem, target), needs_plan
         self._key = {
             "problem": problem.fingerprint,
             "algorithm": algorithm.name,
@@ -46,12 +56,13 @@ class Slot:
     def load(self) -> Record | None:
         if self._path in _remembered:
             return _remembered[self._path]
-        record = self._read() or format1.record(*self._subject, with_plan=True)
-        return record and _remembered.setdefault(self._path, record)
-
-    def load_loss(self) -> Record | None:
-        """A record with times but no plan, as the first format kept for a loser."""
-        return format1.record(*self._subject, with_plan=False)
+        if record := self._read():
+            return _remembered.setdefault(self._path, record)
+        record = format1.record(*self._subject)
+        if record and record.plan:
+            return _remembered.setdefault(self._path, record)
+        # A loser is not remembered, since a measurement may yet take its place.
+        return None if self._needs_plan else record
 
     def save(self, record: Record, *, lasting: bool) -> Record:
         """Keeps `record`, or returns another process's if that was first.
@@ -81,3 +92,20 @@ class Slot:
         except Exception as error:  # A damaged or foreign file counts as absent.
             _logger.info("Ignoring %s: %r", self._path, error)
             return None
+
+
+def collect(
+    problem: Problem,
+    target: Target,
+    fill: Callable[[Callable[[Algorithm[Any]], Slot]], Records],
+) -> Records:
+    """A problem's records, of which the fastest has a plan.
+
+    Args:
+      fill: takes the function that gives an algorithm's slot, and loads or measures
+        each record. It is called again if the cache lacked a plan that is needed.
+    """
+    records = fill(lambda algorithm: Slot(algorithm, problem, target))
+    if format1.would_a_loser_win(records, target):
+        return fill(lambda algorithm: Slot(algorithm, problem, target, needs_plan=True))
+    return records

@@ -2,11 +2,11 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import logging
-import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
 
@@ -19,15 +19,11 @@ from jax_cutensor._algorithms.plans import (
 )
 from jax_cutensor._algorithms.protocol import Algorithm
 from jax_cutensor._algorithms.target import Target
-from jax_cutensor._tuning import progress
-from jax_cutensor._tuning.records import Decision, Record
+from jax_cutensor._tuning import progress, store
+from jax_cutensor._tuning.records import NOISE, Decision, Record, Records
 from jax_cutensor._tuning.store import Slot
 
-_NOISE = 1.015
-
 _logger = logging.getLogger("jax_cutensor")
-
-Records: TypeAlias = dict[Algorithm[Any], Record]
 
 
 def measure(
@@ -41,15 +37,8 @@ def measure(
     Args:
       position: that of the problem in its program, to show as progress.
     """
-    records = _in_turn(problem, contenders, target, position, needs_plans=False)
-    # The first format kept no plan for a loser. It needs one if it would now win.
-    best_ms = min(_times(records.values()).values(), default=math.inf)
-    margin = _NOISE * target.options.workspace_price
-    if any(
-        margin * record.ms < best_ms for record in records.values() if not record.plan
-    ):
-        return _in_turn(problem, contenders, target, position, needs_plans=True)
-    return records
+    fill = functools.partial(_in_turn, problem, contenders, target, position)
+    return store.collect(problem, target, fill)
 
 
 def _in_turn(
@@ -57,8 +46,7 @@ def _in_turn(
     contenders: Sequence[Algorithm[Any]],
     target: Target,
     position: str,
-    *,
-    needs_plans: bool,
+    slot_of: Callable[[Algorithm[Any]], Slot],
 ) -> Records:
     records: Records = {}
     for algorithm in contenders:
@@ -69,9 +57,8 @@ def _in_turn(
                 problem, target
             ):
                 continue
-            slot = Slot(algorithm, problem, target)
-            record = slot.load() or (None if needs_plans else slot.load_loss())
-            if record is None:
+            slot = slot_of(algorithm)
+            if (record := slot.load()) is None:
                 if not (leader or algorithm.is_tunable) and algorithm is contenders[-1]:
                     continue  # There is nothing to compare it with.
                 activity = f"timing {algorithm.name} on pair {position}"
@@ -95,8 +82,7 @@ def _ms_to_beat(plan: Plan, ms: float, problem: Problem, target: Target) -> floa
 
 def prepare(problem: Problem, algorithm: Algorithm[Any], target: Target) -> None:
     """Starts what measuring would wait for, unless the cache spares the measuring."""
-    slot = Slot(algorithm, problem, target)
-    if not (slot.load() or slot.load_loss()):
+    if not Slot(algorithm, problem, target).load():
         algorithm.prepare(problem, target)
 
 
@@ -144,8 +130,8 @@ def _beats(
         return ms * target.options.workspace_price < baseline.ms
     if not is_lean(theirs, ours, problem):
         # A plan that saves memory wins a tie, but may not be measurably slower.
-        return ms < baseline.ms * _NOISE
-    return ms * _NOISE < baseline.ms
+        return ms < baseline.ms * NOISE
+    return ms * NOISE < baseline.ms
 
 
 def _measure(
