@@ -1,8 +1,8 @@
+import concurrent.futures
 import contextlib
 import gc
 import os
 import sys
-import threading
 
 # Child processes, and pytest-xdist's workers, share the GPU with this one.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -88,9 +88,8 @@ def _finish_compiling(monkeypatch):
     Asking for `monkeypatch` keeps this test's own in place until then.
     """
     yield
-    for thread in threading.enumerate():
-        if thread.name == "jax_cutensor_nvrtc":
-            thread.join()
+    compiler._pool.shutdown()
+    compiler._pool = concurrent.futures.ThreadPoolExecutor(compiler._THREADS)
 
 
 @pytest.fixture

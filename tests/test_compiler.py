@@ -1,7 +1,9 @@
 """Compiling the kernels with NVRTC, and lowering them. None of it needs a GPU."""
 
+import concurrent.futures
 import dataclasses
 import functools
+import threading
 
 import jax
 import pytest
@@ -79,14 +81,52 @@ def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(
 
 def test_a_process_does_not_wait_at_exit_for_kernels_that_it_never_needed():
     code = """
-    import threading, time
+    import concurrent.futures, threading, time
     from jax_cutensor._algorithms.kernels import compiler
-    compiler._processors = threading.Semaphore(1)
-    compiler._image = lambda *_: (time.sleep(0.5), print("compiled"))
+    compiler._pool = concurrent.futures.ThreadPoolExecutor(1)
+    has_begun = threading.Event()
+    compiler._image = lambda *_: (has_begun.set(), time.sleep(0.5), print("compiled"))
     for variant in range(20):
         compiler.prefetch(variant, "sm_90")
+    has_begun.wait(30)
     """
     assert 1 <= output_of(code).count("compiled") < 10
+
+
+def test_a_kernel_that_is_needed_does_not_wait_for_those_ahead_of_it(monkeypatch):
+    is_busy, may_finish, compiled = threading.Event(), threading.Event(), []
+
+    def compile_slowly(variant, architecture):
+        if variant == "ahead":
+            is_busy.set()
+            may_finish.wait(30)
+        compiled.append(variant)
+
+    monkeypatch.setattr(compiler, "_image", functools.cache(compile_slowly))
+    compiler._pool = concurrent.futures.ThreadPoolExecutor(1)
+    for variant in ("ahead", "needed"):
+        compiler.prefetch(variant, "sm_90")
+    assert is_busy.wait(30)
+    compiler.image("needed", "sm_90")
+    may_finish.set()
+    compiler.image("ahead", "sm_90")
+    assert compiled == ["needed", "ahead"]
+
+
+def test_a_thread_that_outlives_the_main_one_still_gets_its_kernels():
+    code = """
+    import threading
+    from jax_cutensor._algorithms.kernels import compiler
+    compiler._image = lambda *_: "compiled"
+
+    def late():
+        threading.main_thread().join()
+        compiler.prefetch(0, "sm_90")
+        print(compiler.image(0, "sm_90"))
+
+    threading.Thread(target=late).start()
+    """
+    assert output_of(code) == "compiled"
 
 
 def test_nvrtc_works_when_something_else_loaded_it_first():

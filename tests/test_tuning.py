@@ -439,12 +439,25 @@ def test_cutensor_loads_in_the_background_and_a_measurement_waits(
     assert ["warm_up" in name for name in threads] == [True, False]
 
 
-def test_a_thread_that_cannot_start_blocks_no_later_measurement(monkeypatch):
+def test_a_thread_that_cannot_start_blocks_no_later_measurement(race, monkeypatch):
     failure = RuntimeError("can't start new thread")
-    monkeypatch.setattr(threading.Thread, "start", raising(failure))
-    with pytest.raises(RuntimeError, match="can't start"):
+    with monkeypatch.context() as patch:
+        patch.setattr(bench, "_loader", concurrent.futures.ThreadPoolExecutor(1))
+        patch.setattr(threading.Thread, "start", raising(failure))
         bench.warm_up(list)
-    assert not bench.one_at_a_time.locked()
+    assert not bench._measuring.locked()
+    assert step().timings_ms
+
+
+def test_no_warm_up_starts_during_a_measurement_or_another_warm_up():
+    may_finish, loaded = threading.Event(), []
+    with bench.one_at_a_time():
+        bench.warm_up(lambda: loaded.append("during a measurement"))
+    bench.warm_up(lambda: may_finish.wait(30) and loaded.append("first"))
+    bench.warm_up(lambda: loaded.append("second"))
+    may_finish.set()
+    with bench.one_at_a_time():
+        assert loaded == ["first"]
 
 
 def test_a_long_wait_is_announced_once(race, monkeypatch, caplog):

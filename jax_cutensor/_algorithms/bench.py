@@ -33,29 +33,32 @@ _UNTUNED: Any = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": Fals
 
 _logger = logging.getLogger("jax_cutensor")
 
-one_at_a_time = threading.Lock()  # Two measurements at once would spoil each other.
+_measuring = threading.Lock()  # It also guards `_loads`.
+_loader = concurrent.futures.ThreadPoolExecutor(1, "jax_cutensor_warm_up")
+_loads: list[concurrent.futures.Future[object]] = []  # It holds the latest, if any.
+
+
+@contextlib.contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """Waits for any other measurement or warm-up, which would spoil this one."""
+    with _measuring:
+        concurrent.futures.wait(_loads)
+        yield
 
 
 def warm_up(load: Callable[[], object]) -> None:
-    """Loads a library's kernels in the background, unless a measurement is under way.
+    """Loads a library's kernels in the background, unless other work is under way.
 
-    Loading would disturb a measurement, so the next one waits for it.
+    Errors are dropped, as the measurement loads what is missing, and reports its own.
     """
-
-    def work() -> None:
-        try:
-            # The measurement will meet any error again, and report it.
-            with contextlib.suppress(RefusedError, RuntimeError, MemoryError):
-                load()
-        finally:
-            one_at_a_time.release()
-
-    if one_at_a_time.acquire(blocking=False):
-        try:
-            threading.Thread(target=work, name="jax_cutensor_warm_up").start()
-        except RuntimeError:  # A lock that stayed held would hang every measurement.
-            one_at_a_time.release()
-            raise
+    if not _measuring.acquire(blocking=False):
+        return
+    try:
+        if all(earlier.done() for earlier in _loads):
+            with contextlib.suppress(RuntimeError):  # The pool may have no thread.
+                _loads[:] = [_loader.submit(load)]
+    finally:
+        _measuring.release()
 
 
 class CustomCall(Plan, Protocol):

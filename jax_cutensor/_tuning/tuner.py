@@ -62,7 +62,7 @@ def _in_turn(
                 if not (leader or algorithm.is_tunable) and algorithm is contenders[-1]:
                     continue  # There is nothing to compare it with.
                 activity = f"timing {algorithm.name} on pair {position}"
-                with one_at_a_time, progress.showing(activity):
+                with one_at_a_time(), progress.showing(activity):
                     record = slot.load() or _measure(
                         slot, algorithm, problem, target, leader
                     )

@@ -1,5 +1,6 @@
 """Compiles the kernels with NVRTC, and caches each variant in memory and on disk."""
 
+import concurrent.futures
 import contextlib
 import ctypes
 import functools
@@ -30,7 +31,8 @@ _logger = logging.getLogger("jax_cutensor")
 # A job on a cluster may have few of its machine's cores. Off Linux nothing is compiled.
 _CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
 # One core is left free, as a measurement may be under way.
-_processors = threading.Semaphore(max(1, _CORES - 1))
+_THREADS = max(1, _CORES - 1)
+_pool = concurrent.futures.ThreadPoolExecutor(_THREADS, "jax_cutensor_nvrtc")
 _locks: "weakref.WeakValueDictionary[object, threading.Lock]" = (
     weakref.WeakValueDictionary()
 )
@@ -130,13 +132,14 @@ def prefetch(variant: Variant, architecture: str) -> None:
     """Compiles in the background, so that `image` may not have to."""
 
     def work() -> None:
-        # An error is dropped here, since whoever needs the image will meet it again.
-        # Once the program has exited, nobody needs it.
-        with _processors, contextlib.suppress(RuntimeError):
-            if threading.main_thread().is_alive():
-                image(variant, architecture)
+        # Python finishes a pool's queue before it exits, but refuses new work by then.
+        # So this call raises once nobody needs the image.
+        _pool.submit(bool)
+        image(variant, architecture)
 
-    threading.Thread(target=work, name="jax_cutensor_nvrtc").start()
+    # Whoever needs the image compiles it if the pool has not, and meets any error then.
+    with contextlib.suppress(RuntimeError):
+        _pool.submit(work)
 
 
 def image(variant: Variant, architecture: str) -> bytes:
