@@ -1,12 +1,16 @@
 """What we need from JAX that has no stable spelling.
 
 It holds for JAX 0.10.2 to 0.12.2. Check it for each new JAX, together with
-`_program/hijax.py` and `_program/gradients.py`.
+`_program/hijax.py` and `_program/gradients.py`. Where it reads JAX's private state, it
+has a safe answer and a warning for a JAX that has moved that state, and
+`tests/test_jax_internals.py` fails on such a JAX.
 """
 
 import inspect
+import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+import pkgutil
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +22,7 @@ from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
 from jax_cutensor._dtypes import DType
+from jax_cutensor._errors import warn_once
 
 # The `inline=` with which a `jit` leaves no trace in the enclosing jaxpr.
 INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
@@ -28,6 +33,25 @@ RULE_TRACERS = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "fun_jaxpr_thunk")
 BACKWARD_RULE = "bwd"
 
 _JITTED = type(jax.jit(lambda: None))
+_JIT_KEYWORDS = set(inspect.signature(jax.jit).parameters) - {"fun"}
+
+# The module and the name of the function that lowers a whole program.
+_LOWERING_MODULE, _LOWERING = "jax._src.interpreters.pxla", "lower_sharding_computation"
+
+# Reading JAX's private state raises one of these if that state has moved.
+_MOVED = (AttributeError, ImportError, LookupError, TypeError, ValueError)
+
+_logger = logging.getLogger("jax_cutensor")
+
+
+def _warn_of_a_move(error: Exception) -> None:
+    """The warning never names the cause, so that several moves give only one."""
+    _logger.info("Could not read JAX's private state: %r", error)
+    warn_once(
+        f"jax_cutensor does not recognise the internals of JAX {jax.__version__}. "
+        "Results are still right, but may take more time and memory. Upgrade "
+        "jax_cutensor, or install an earlier JAX."
+    )
 
 
 def is_staging() -> bool:
@@ -42,7 +66,12 @@ def is_debugging() -> bool:
 
 
 def trace_of(tracer: Any) -> Any:
-    return tracer._trace
+    """The trace that made a tracer, or `None` if this JAX does not say."""
+    try:
+        return tracer._trace
+    except _MOVED as error:
+        _warn_of_a_move(error)
+        return None
 
 
 def concrete_value(array: Any) -> Any:
@@ -66,10 +95,17 @@ class Jitted(NamedTuple):
 
 
 def as_jitted(fn: Any) -> Jitted | None:
-    """The arguments that made `fn`, if `jax.jit` made it."""
+    """The arguments that made `fn`, if `jax.jit` made it and they can be read."""
     if type(fn) is not _JITTED:
         return None
-    jitted: Any = fn
+    try:
+        return _read_jitted(fn)
+    except _MOVED as error:
+        _warn_of_a_move(error)
+        return None
+
+
+def _read_jitted(jitted: Any) -> Jitted | None:
     info = jitted._jit_info
     if info.use_resource_env:  # It is the older `pjit`, which reads another mesh.
         return None
@@ -85,6 +121,8 @@ def as_jitted(fn: Any) -> Jitted | None:
             sharding if layout is None else Format(layout, sharding)
             for layout, sharding in zip(layouts, shardings, strict=True)
         )
+    if keywords.keys() != _JIT_KEYWORDS:  # A copy would lose an argument that is new.
+        raise TypeError(f"jit's keywords differ by {keywords.keys() ^ _JIT_KEYWORDS}")
     return Jitted(jitted._fun, info.fun_signature, keywords)
 
 
@@ -221,8 +259,19 @@ def with_named_devices(
 
 
 class Program(NamedTuple):
+    """A program that is being lowered.
+
+    Attributes:
+      devices: those that it will run on. There are none on an abstract mesh.
+      donations: for each input of the jaxpr, whether the caller donates it.
+      is_known: false if this JAX hides the program. The jaxpr is then empty, and the
+        devices are all that it might run on.
+    """
+
     jaxpr: Any
-    devices: Sequence[jax.Device]  # There are none on an abstract mesh.
+    devices: Sequence[jax.Device]
+    donations: tuple[bool, ...] = ()
+    is_known: bool = True
 
 
 def program_being_lowered() -> Program | None:
@@ -230,18 +279,34 @@ def program_being_lowered() -> Program | None:
 
     JAX names the devices only to a primitive that cannot be lowered without them, which
     would rule out abstract meshes. So both are read from the frame of JAX's caller.
+    There is no such frame in a callback of `custom_partitioning`.
     """
-    if (variables := _variables_of_the_lowering()) is None:
-        return None
-    return Program(variables["jaxpr"], variables["device_assignment"] or ())
+    try:
+        return _read_program()
+    except _MOVED as error:
+        _warn_of_a_move(error)
+    empty = jax.make_jaxpr(lambda: None)().jaxpr
+    return Program(empty, jax.devices(), is_known=False)
 
 
-def _variables_of_the_lowering() -> Mapping[str, Any] | None:
-    """The local variables of the JAX function that is lowering a program, if any is."""
+def _read_program() -> Program | None:
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "lower_sharding_computation":
+    while frame and frame.f_code.co_name != _LOWERING:
         frame = frame.f_back
-    return frame.f_locals if frame else None
+    if frame is None:
+        # Only if JAX still has the function does this mean that it was not called.
+        function = pkgutil.resolve_name(f"{_LOWERING_MODULE}:{_LOWERING}")
+        if inspect.unwrap(function).__code__.co_name != _LOWERING:
+            raise LookupError(f"{_LOWERING} stands for another function")
+        return None
+    variables = frame.f_locals
+    jaxpr, flags = variables["jaxpr"], variables["donated_invars"]
+    # Constants that JAX passes as arguments come first, and are no inputs of the jaxpr.
+    constants = len(flags) - len(jaxpr.invars)
+    if constants < 0:
+        raise ValueError("donated_invars does not cover the jaxpr's inputs")
+    devices = tuple(variables["device_assignment"] or ())
+    return Program(jaxpr, devices, tuple(flags[constants:]))
 
 
 def is_exporting(ctx: mlir.LoweringRuleContext) -> bool:
@@ -260,11 +325,9 @@ def is_divided(aval: Any) -> bool:
 
 def donations_being_lowered() -> tuple[bool, ...]:
     """For each input of `program_being_lowered`, whether the caller donates it."""
-    variables = _variables_of_the_lowering()
-    assert variables is not None
-    # Constants that JAX passes as arguments come first, and are no inputs of the jaxpr.
-    flags, inputs = variables["donated_invars"], variables["jaxpr"].invars
-    return tuple(flags[len(flags) - len(inputs) :])
+    program = program_being_lowered()
+    assert program is not None
+    return program.donations
 
 
 def carried_variables(equation: JaxprEqn) -> Sequence[Var]:

@@ -26,6 +26,9 @@ def queue(target: Target) -> TuningQueue[Pair] | None:
     """The cached queue of the program's pairs that have the target's options."""
     if target.obstacle or (program := _compat.program_being_lowered()) is None:
         return None
+    if not program.is_known and target.options.route == "auto":
+        # Any pair may then be one that `compute_on` sends to the host.
+        return TuningQueue((), target.hardware, "this JAX hides where it runs")
     queues = _queues.setdefault(program.jaxpr, {})
     if target not in queues:
         uses = _uses(program.jaxpr, target.options, {})

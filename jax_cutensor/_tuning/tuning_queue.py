@@ -47,10 +47,18 @@ def totals(uses: Iterable[tuple[P, Use]]) -> dict[P, Use]:
 
 
 class TuningQueue(Generic[P]):
-    """A program's problems in order. An unlisted one counts as a whole program."""
+    """A program's problems in order. An unlisted one counts as a whole program.
 
-    def __init__(self, uses: Iterable[tuple[P, Use]], hardware: Hardware) -> None:
-        self._uses = totals(uses)
+    `obstacle` says why only plain JAX can run the unlisted ones, if that is so.
+    """
+
+    def __init__(
+        self,
+        uses: Iterable[tuple[P, Use]],
+        hardware: Hardware,
+        obstacle: str | None = None,
+    ) -> None:
+        self._uses, self._unlisted = totals(uses), Use(obstacle=obstacle)
         ms = {
             problem: use.runs * hardware.floor_ms(problem)
             for problem, use in self._uses.items()
@@ -64,7 +72,7 @@ class TuningQueue(Generic[P]):
 
     def target_for(self, problem: P, target: Target) -> Target:
         """The program's target, with what is known of how it uses this problem."""
-        use = self._uses.get(problem, Use())
+        use = self._uses.get(problem, self._unlisted)
         target = dataclasses.replace(
             target,
             is_in_loop=use.runs >= 2 * use.calls,
