@@ -20,7 +20,7 @@ import pytest
 from jax._src import pjit
 from jax._src.interpreters import pxla
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.extend.core import Primitive
+from jax.extend.core import Jaxpr, Primitive, find_top_trace
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -269,11 +269,13 @@ def test_the_search_for_hidden_arrays_stays_out_of_jax_s_records(monkeypatch):
     def function(x, outer):
         y = square(x + outer)
         held = [square, jax.make_jaxpr(square)(y), jax.typeof(y), outer, logger, jnp]
-        return y, Holder(held)
+        return y, Holder([*held, find_top_trace(()), Holder, inspect.currentframe()])
 
     x = jnp.eye(2)
     assert_close(jax.jit(lambda z: accelerate(function)(x, z)[0])(x), 4 * x)
     assert 0 < len(visited) < 2000
+    records = (jax.core.Trace, Jaxpr, types.FrameType)
+    assert not any(isinstance(value, records) for value in visited)
 
 
 def hide_the_trace(monkeypatch):
