@@ -13,12 +13,12 @@ from tests.helpers import assert_close, cuda_program, random
 
 DIAGONAL = np.arange(6)
 UPDATES = {
-    "a diagonal": (lambda x, y: x.at[DIAGONAL, DIAGONAL].set(y[0]), (6, 6)),
-    "rows": (lambda x, y: x.at[np.array([4, -1, 0])].set(y[:3]), (6, 6)),
-    "repeated rows": (lambda x, y: x.at[np.array([2, 2, 5, 2])].set(y[:4]), (6, 6)),
-    "dropped": (lambda x, y: x.at[np.array([1, 9, 3])].set(y[:3], mode="drop"), (6, 6)),
-    "clipped": (lambda x, y: x.at[np.array([1, 9, 3])].set(y[:3], mode="clip"), (6, 6)),
-    "a batch": (jax.vmap(lambda x, y: x.at[np.array([3, 1])].set(y[:2])), (6, 6)),
+    "a diagonal": lambda x, y: x.at[DIAGONAL, DIAGONAL].set(y[0]),
+    "rows": lambda x, y: x.at[np.array([4, -1, 0])].set(y[:3]),
+    "repeated rows": lambda x, y: x.at[np.array([2, 2, 5, 2])].set(y[:4]),
+    "dropped": lambda x, y: x.at[np.array([1, 9, 3])].set(y[:3], mode="drop"),
+    "clipped": lambda x, y: x.at[np.array([1, 9, 3])].set(y[:3], mode="clip"),
+    "a batch": jax.vmap(lambda x, y: x.at[np.array([3, 1])].set(y[:2])),
 }
 
 
@@ -29,18 +29,16 @@ def as_on_a_gpu(monkeypatch):
 
 @pytest.mark.parametrize("name", UPDATES)
 def test_values_and_gradients_are_those_of_the_cpu(as_on_a_gpu, name):
-    update, shape = UPDATES[name]
-    x, y, weights = (random(shape, "complex128", seed) for seed in range(3))
+    update = UPDATES[name]
+    x, y, weights = (random((6, 6), "complex128", seed) for seed in range(3))
 
     def both(f):
-        return f(x, y), jax.grad(lambda *xs: (f(*xs) * weights).real.sum(), (0, 1))(x, y)
+        gradient = jax.grad(lambda *xs: (f(*xs) * weights).real.sum(), (0, 1))
+        return jax.jit(f)(x, y), jax.jit(gradient)(x, y)
 
     with jax.default_device(jax.devices("cpu")[0]):
         expected = both(update)
-    for ours, theirs in zip(
-        *map(jax.tree.leaves, (both(accelerate(update)), expected)), strict=True
-    ):
-        assert_close(ours, theirs, 1e-15)
+    assert_close(both(accelerate(update)), expected, 1e-15)
 
 
 def test_a_gpu_gets_no_complex_scatter_unless_the_array_is_far_larger():
