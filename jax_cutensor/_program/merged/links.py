@@ -1,6 +1,7 @@
 """Finds a *chain*: small operators that pairs apply in turn to one large state."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeGuard
 
@@ -23,12 +24,14 @@ class Link(NamedTuple):
     result: Named
 
 
-def links_into(result: Named, like: Dense, graph: Graph, modes: Modes) -> list[Link]:
+def links_into(
+    result: Named, like: Dense, graph: Graph, modes: Modes, most: float = math.inf
+) -> list[Link]:
     """The chain that ends in `result`, in order. Nothing else reads a state in it."""
     links: list[Link] = []
     node = graph.producer(result.atom, like)
     with contextlib.suppress(MisalignedError):
-        while is_link(node) and node.settings == like.settings:
+        while len(links) < most and is_link(node) and node.settings == like.settings:
             operands = modes.operands(node, result)
             operator, state = sorted(operands, key=lambda x: x.atom.aval.size)
             links.append(Link(node, state, operator, result))

@@ -1,5 +1,6 @@
 """Multiplies a chain's operators together first, so that its state is read less."""
 
+import collections
 import math
 from collections.abc import Iterator, Sequence
 
@@ -28,20 +29,21 @@ _MOST_HELD = 1 / 8
 
 def merge_chain(last: Dense, graph: Graph) -> None:
     """Merges a chain at its last pair, where all its operators are known."""
-    considered = graph.analysis(_considered)
-    if last in considered or not is_link(last):
+    modes, limits = Modes(), graph.analysis(_most_links)
+    if not (is_link(last) and (most := limits[last])):
         return
-    modes = Modes()
-    chain = links_into(modes.of(last.output), last, graph, modes)
-    links, groups = _grouped(chain, modes, graph.hardware)
-    considered.update(link.node for link in links)
+    chain = links_into(modes.of(last.output), last, graph, modes, most + 1)
+    links, groups = _grouped(chain[len(chain) > most :], modes, graph.hardware)
+    limits |= dict.fromkeys((link.node for link in links), 0)
+    if len(links) < len(chain):  # To group all the rest again would be quadratic.
+        limits[chain[-len(links) - 1].node] = 2 * len(links)
     if merged := _merged(links, groups, modes, graph.hardware):
         graph.replace(last, merged)
 
 
-def _considered(_: Graph) -> set[Dense]:
-    """The links of the chains so far. One that was left must not start another."""
-    return set()
+def _most_links(_: Graph) -> dict[Dense, float]:
+    """For each node, the most links of a chain that ends there."""
+    return collections.defaultdict(lambda: math.inf)
 
 
 def _grouped(

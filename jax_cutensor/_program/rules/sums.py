@@ -135,7 +135,7 @@ def _readings(node: Sum, graph: Graph, addends: Container[Var]) -> Iterator[_Fus
 
 def _multiples(atom: Any, sign: int, graph: Graph) -> Iterator[_Multiple]:
     """The ways to write a term, from itself back to its earliest source."""
-    yield (found := _Multiple(atom, sign))
+    yield (found := _Multiple(atom, float(sign)))
     while node := graph.producer(found.source):
         if isinstance(node, Diagonal):
             nodes = (*found.nodes, node, *node.steps)
