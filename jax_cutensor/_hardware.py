@@ -1,7 +1,8 @@
-"""A GPU's sizes and peak rates, from which the time of a contraction is estimated.
+"""Describes a GPU: its sizes, its peak rates, and the limits that those set on time.
 
 An SM is one of the GPU's processors. A contraction's *floor* is the least time that it
-could take, given the GPU's peak bandwidth and peak arithmetic.
+could take, given the GPU's peak bandwidth and peak arithmetic. `_cost.py` estimates the
+time that work really takes.
 """
 
 import dataclasses
@@ -55,10 +56,6 @@ _FAST_FLOAT64_RATIO = 4  # Every card with a higher ratio has 32 or more.
 # The share of the peak bandwidth or arithmetic that counts as achievable. It is a
 # little more than a copy or a matrix product reaches.
 _ACHIEVABLE = 0.92
-
-# The L2 cache keeps two copies of much of its data. So its help fades as the tensors
-# grow from the first of these shares of its size to the second.
-_CACHE_FADES = 0.3, 0.9
 
 
 class Work(Protocol):
@@ -155,14 +152,6 @@ class Hardware:
 
     def memory_ms(self, size: float) -> float:
         return size / (_ACHIEVABLE * self.bytes_per_ms)
-
-    def missed_share(self, size: float) -> float:
-        """The share of a contraction's bytes that the L2 cache does not hold.
-
-        In a program its operands are fresh, so they are still there if they fit.
-        """
-        first, last = (share * self.cache_bytes for share in _CACHE_FADES)
-        return min(1.0, max(0.0, (size - first) / (last - first)))
 
     def operations_ms(self, count: float, rate: float) -> float:
         """The time of `count` operations, at a `rate` that is one of `rates`."""

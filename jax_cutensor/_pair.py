@@ -18,6 +18,8 @@ from jax_cutensor._precision import Precision
 from jax_cutensor._spelling import Spelling
 
 LONGEST_MODE = 2**31 - 1  # The largest extent that cuTENSOR accepts.
+# A tensor whose share of a pair's bytes is below this stays in the GPU's caches.
+_MINOR_SHARE = 1 / 16
 
 
 class Subscripts(NamedTuple):
@@ -169,6 +171,20 @@ class Pair:
             "".join(mode for mode in lhs if mode not in rhs),
             "".join(mode for mode in rhs if mode not in lhs),
         )
+
+    @property
+    def sides(self) -> list[int]:
+        """The pair's rows, columns and summed terms, seen as a matrix product."""
+        return [*map(self.size, (*self.free_modes, self.summed_modes))]
+
+    @property
+    def major_tensors(self) -> list[Tensor]:
+        return [t for t in self.tensors if t.bytes >= _MINOR_SHARE * self.bytes]
+
+    @property
+    def has_batch_innermost(self) -> bool:
+        batch = tuple(self.batch_modes)
+        return any(tensor.modes.endswith(batch) for tensor in self.major_tensors)
 
     @property
     def is_matrix_product(self) -> bool:

@@ -11,8 +11,8 @@ import pytest
 
 import jax_cutensor
 from jax_cutensor import sparse
-from jax_cutensor._api.explanation import Explanation, Step
-from jax_cutensor._api.program_explanation import PairGroup, Part, ProgramExplanation
+from jax_cutensor._explain.contraction_report import Explanation, Step
+from jax_cutensor._explain.program_report import PairGroup, Part, ProgramExplanation
 
 # No input makes these raise, so they have no errors to document.
 NEVER_RAISE = {"contractions_saveable", "sparse.Leg.dual", "sparse.BlockSparse.conj"}

@@ -24,7 +24,7 @@ from jax_cutensor._addition import Addition
 from jax_cutensor._algorithms.kernels.plan import KernelPlan
 from jax_cutensor._algorithms.tiled import search
 from jax_cutensor._cost import LAUNCH_MS
-from jax_cutensor._explain import forecast
+from jax_cutensor._explain import timing
 from jax_cutensor._primitive.adding import contract_add
 from jax_cutensor._primitive.definition import contract_p
 from jax_cutensor._tuning import tuner
@@ -340,7 +340,7 @@ def test_it_is_near_what_an_h100_measured(name, plain_ms, accelerated_ms):
 
 
 def test_a_long_program_has_a_short_table_and_few_choices(monkeypatch):
-    monkeypatch.setattr(forecast, "MOST_CHOICES", 2)
+    monkeypatch.setattr(timing, "MOST_CHOICES", 2)
     gate = abstract((20, 20), "complex128")
     states = [abstract((100 * n, 20, 400), "complex128") for n in range(1, 14)]
     search.best_tilings.cache_clear()

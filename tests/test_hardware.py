@@ -7,7 +7,7 @@ import types
 import numpy as np
 import pytest
 
-from jax_cutensor import _hardware, _shim, contract, explain, options
+from jax_cutensor import _cost, _hardware, _shim, contract, explain, options
 from jax_cutensor._algorithms import DENSE, emulation
 from jax_cutensor._algorithms.direct.algorithm import Direct
 from jax_cutensor._algorithms.target import Target
@@ -170,6 +170,11 @@ def test_the_driver_s_ratio_is_that_of_the_data_sheet():
     if not any(card in gpu.device_kind for card in FAST_FLOAT64 | {"H200"}):
         pytest.skip("needs a card whose float64 is known to be fast")
     assert Hardware.of(gpu).float64_ratio == 2
+
+
+def test_a_slow_float64_card_does_fewer_terms_while_it_moves_an_element():
+    assert _cost.terms_per_element(_hardware.NOMINAL) == 112  # As the manual says.
+    assert _cost.terms_per_element(CARDS["RTX 5090"]) < 16
 
 
 def test_an_unknown_capability_has_the_rates_of_the_one_before_it():

@@ -147,7 +147,7 @@ class Emulation(Algorithm[Pair]):
         # measured.
         if not target.can_measure(pair):
             return None
-        if min(traits.sides(pair)) < _SHORTEST_SIDE or xla.is_too_long_for_a_dot(pair):
+        if min(pair.sides) < _SHORTEST_SIDE or xla.is_too_long_for_a_dot(pair):
             return None
         if xla.may_not_compile(pair):  # XLA makes its copies.
             return None

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cutensor import _dtypes
+from jax_cutensor import _cost, _dtypes
 from jax_cutensor._addition import Addend
 from jax_cutensor._algorithms import traits, xla
 from jax_cutensor._algorithms.cutensor import algorithm as cutensor
@@ -131,7 +131,7 @@ class RealProduct(cutensor.Cutensor):
         if pair.is_mixed or not hardware.uses_tf32(pair):
             return None  # These are no faster as real products.
         doubling_ms = hardware.memory_ms(_Doubling(pair).moved_bytes)
-        if doubling_ms > traits.complex_penalty_ms(pair, hardware):
+        if doubling_ms > _cost.complex_penalty_ms(pair, hardware):
             return None  # The pair is limited by memory, so nothing would be gained.
         require_custom_calls(target)
         if (self.workspace_limit(pair, target) or 0) < 0:
@@ -146,7 +146,7 @@ class RealProduct(cutensor.Cutensor):
             and large.modes[-2] in pair.summed_modes
             and pair.out.modes[-1] not in large.modes
         )
-        is_trusted = is_matrix and min(traits.sides(pair)) >= _BROAD
+        is_trusted = is_matrix and min(pair.sides) >= _BROAD
         slowdown = _REAL_TF32_SLOWDOWN if is_trusted else cutensor.UNTRUSTED
         ms = self.bound_ms(pair, target)
         ms += (slowdown - 1) * target.hardware.floor_ms(pair)
@@ -254,7 +254,7 @@ def _is_large_complex64(pair: Pair, target: Target) -> bool:
         (pair.lhs.is_complex or pair.rhs.is_complex)
         and all(_dtypes.real_part(t.dtype) == _dtypes.FLOAT32 for t in pair.tensors)
         and not traits.why_no_library(pair, target)
-        and 2 * max(traits.sides(pair)) <= LONGEST_MODE
+        and 2 * max(pair.sides) <= LONGEST_MODE
     )
 
 

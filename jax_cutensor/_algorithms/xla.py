@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 
-from jax_cutensor import _dtypes
-from jax_cutensor._algorithms import modest_dots, traits
+from jax_cutensor import _cost, _dtypes
+from jax_cutensor._algorithms import traits
 from jax_cutensor._algorithms.bench import Bench
 from jax_cutensor._algorithms.protocol import Algorithm, Estimate, Fit, Prospect
 from jax_cutensor._algorithms.target import Target
@@ -86,23 +86,8 @@ class Xla(Algorithm[Pair]):
         return Prospect(Fit.LAST_RESORT, objection)
 
     def estimate(self, pair: Pair, target: Target) -> Estimate:
-        if target.is_modest(pair):
-            return modest_dots.estimate(pair, copied_bytes(pair), target.hardware)
-        hardware, bound = target.hardware, self.bound_ms(pair, target)
-        floor = hardware.floor_ms(pair)
-        reason = (
-            "XLA would spend time on copies" if bound > floor else "XLA is no faster"
-        )
-        if penalty := traits.complex_penalty_ms(pair, hardware):
-            reason = "cuBLAS is slow at complex64"
-        estimates = [Estimate(bound + penalty, reason)]
-        if traits.starves_cublas(pair):
-            estimates.append(
-                Estimate(2 * floor, "the product is too narrow for cuBLAS")
-            )
-        if traits.has_batch_innermost(pair):
-            estimates.append(Estimate(2 * floor, "XLA must move a batch mode outwards"))
-        return max(estimates, key=lambda estimate: estimate.ms)
+        time = dot_time(pair, target)
+        return Estimate(time.low_ms, time.reason)
 
     def default_plan(self, pair: Pair, target: Target) -> Plan:
         if pair.is_static and target.is_modest(pair) and not target.obstacle:
@@ -111,10 +96,7 @@ class Xla(Algorithm[Pair]):
         return Plan(bool(is_alone or traits.why_it_fuses(pair, target)))
 
     def bound_ms(self, pair: Pair, target: Target) -> float:
-        """XLA reads and writes each transposed copy, and then multiplies."""
-        # A cast reads half as much as it writes.
-        moved = copied_bytes(pair) * (3 if pair.is_mixed else 4) // 2
-        return target.hardware.memory_ms(moved) + target.hardware.floor_ms(pair)
+        return dot_time(pair, target).least_ms
 
     def fusion_ms(self, pair: Pair, target: Target) -> float:
         """A pair that XLA runs as a loop can fuse with what makes its operands."""
@@ -122,13 +104,18 @@ class Xla(Algorithm[Pair]):
 
     def measure(self, pair: Pair, target: Target, bench: Bench) -> None:
         # XLA's tuning takes a second or two, and does nothing for broad float64 pairs.
-        rows, columns, terms = traits.sides(pair)
+        rows, columns, terms = pair.sides
         is_broad = min(rows, columns, terms) >= 128 and rows * columns >= 1 << 20
         is_settled = is_broad and pair.product_dtype == _dtypes.FLOAT64
         bench.race(Plan(fuse=not pair.is_matrix_product), tune_xla=not is_settled)
 
     def environment(self, target: Target) -> str:
         return jaxlib_version()
+
+
+def dot_time(pair: Pair, target: Target) -> _cost.DotTime:
+    is_modest = target.is_modest(pair)
+    return _cost.dot_time(pair, copied_bytes(pair), target.hardware, is_modest)
 
 
 @functools.cache

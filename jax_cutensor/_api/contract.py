@@ -19,7 +19,7 @@ from jax_cutensor._network.request import Request
 from jax_cutensor._network.slices import evaluate_in_slices
 
 
-class _Keywords(TypedDict, total=False):
+class Keywords(TypedDict, total=False):
     optimize: Optimize
     precision: lax.PrecisionLike
     preferred_element_type: DTypeLike | None
@@ -34,7 +34,7 @@ def contract(
     /,
     *operands: Any,
     strip_exponent: Literal[False] = False,
-    **keywords: Unpack[_Keywords],
+    **keywords: Unpack[Keywords],
 ) -> jax.Array: ...
 
 
@@ -44,7 +44,7 @@ def contract(
     /,
     *operands: Any,
     strip_exponent: Literal[True],
-    **keywords: Unpack[_Keywords],
+    **keywords: Unpack[Keywords],
 ) -> tuple[jax.Array, jax.Array]: ...
 
 

@@ -1,21 +1,14 @@
 """`explain`: the report on one contraction, or on a whole function."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, overload
+from collections.abc import Callable
+from typing import Any, Unpack, overload
 
-from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
-from jax.typing import DTypeLike
-
-from jax_cutensor._api import (
-    arguments,
-    explain_contraction,
-    explain_program,
-    explain_sparse,
-)
-from jax_cutensor._api.explanation import Explanation
-from jax_cutensor._api.program_explanation import ProgramExplanation
-from jax_cutensor._network.paths import Optimize
+from jax_cutensor._api import arguments
+from jax_cutensor._api.accelerate import accelerate
+from jax_cutensor._api.contract import Keywords, contract
+from jax_cutensor._explain import block_sparse, contraction, program
+from jax_cutensor._explain.contraction_report import Explanation
+from jax_cutensor._explain.program_report import ProgramExplanation
 
 
 @overload
@@ -29,13 +22,8 @@ def explain(
     subscripts: object,
     /,
     *operands: Any,
-    optimize: Optimize = "auto",
-    precision: lax.PrecisionLike = None,
-    preferred_element_type: DTypeLike | None = None,
-    out_sharding: NamedSharding | PartitionSpec | None = None,
-    conjugate: Sequence[bool] | None = None,
-    max_intermediate_bytes: float | str | None = None,
     strip_exponent: bool = False,
+    **keywords: Unpack[Keywords],
 ) -> Explanation: ...
 
 
@@ -84,7 +72,10 @@ def explain(
       True
     """
     if callable(subject):
-        return explain_program.explain(subject, args, kwargs)
+        return program.explain(subject, args, kwargs, accelerate)
     if arguments.are_sparse((subject, *args), kwargs):
-        return explain_sparse.explain((subject, *args), **kwargs)
-    return explain_contraction.explain(subject, *args, **kwargs)
+        return block_sparse.explain((subject, *args), **kwargs)
+    defaults = contract.__kwdefaults__ or {}
+    if others := [name for name in kwargs if name not in defaults]:
+        raise TypeError(f"explain() got an unexpected keyword argument {others[0]!r}")
+    return contraction.explain(*arguments.read((subject, *args), **defaults | kwargs))

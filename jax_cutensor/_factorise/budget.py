@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cutensor._algorithms.solvers import algorithm
+from jax_cutensor import _cost
 from jax_cutensor._algorithms.solvers.problem import Factorisation, Routine
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._options import current_options
@@ -38,8 +38,8 @@ _USUAL_ROUNDS, _USUAL_STEPS = 4, 7
 # takes this much, and this much for each vector. A step takes the last for each vector.
 _CPU_ROUND, _CPU_ROUND_PER_VECTOR, _CPU_STEP_PER_VECTOR = 2.0, 1 / 6, 1 / 7
 _CPU_SPEEDS = {"svd": 1.0, "eigh": 2.5}
-# On a GPU, a trip of a loop waits for the host, and a round has many small kernels.
-_TRIP_MS, _ROUND_MS = 0.025, 0.1
+# On a GPU, a round takes this long for its many small kernels.
+_ROUND_MS = 0.1
 # The first forecasts are too gloomy by about this factor, which matters where the full
 # factorisation is quick.
 _GPU_OPTIMISM = 0.65
@@ -102,8 +102,7 @@ def _on_a_gpu(whole: Factorisation, vectors: int) -> tuple[float, ...]:
     qr_ms, within_ms, whole_ms = (
         solving.estimate_ms(x, target) for x in (basis, within, whole)
     )
-    flops = whole.product_flops * vectors / whole.bond
-    step_ms = _TRIP_MS + 2 * algorithm.product_ms(whole, target.hardware, flops)
+    step_ms = _cost.TRIP_MS + 2 * _cost.product_ms(whole, target.hardware, vectors)
     costs = _ROUND_MS + qr_ms, step_ms, qr_ms + within_ms
     return tuple(_GPU_OPTIMISM * ms / whole_ms for ms in costs)
 

@@ -14,8 +14,8 @@ from jax_cutensor._pair import Subscripts
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
-    """Contracts two tensors. Operands are numbered first, then the steps' results."""
+class Pairing:
+    """A step's two tensors. Operands are numbered first, then the steps' results."""
 
     lhs: int
     rhs: int
@@ -41,7 +41,7 @@ class Schedule:
 
     network: Network
     reduced: tuple[str, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Pairing, ...]
     most_elements: int | None = None
     cuts: tuple[tuple[str, int], ...] = ()
     hoisted: frozenset[int] = frozenset()
@@ -65,7 +65,7 @@ class Schedule:
         return (*self.reduced, *(step.subscripts.out for step in self.steps))
 
     @property
-    def numbered_steps(self) -> dict[int, Step]:
+    def numbered_steps(self) -> dict[int, Pairing]:
         """Each step, under the number of its result."""
         return dict(enumerate(self.steps, len(self.reduced)))
 
@@ -122,7 +122,7 @@ def _steps(network: Network, pairs: Pairs) -> Schedule:
     ]
     reduced = tuple(tensors)
 
-    steps: list[Step] = []
+    steps: list[Pairing] = []
     for lhs, rhs in pairs:
         modes = tensors[rhs] + tensors[lhs]
         uses.subtract(modes)
@@ -130,7 +130,7 @@ def _steps(network: Network, pairs: Pairs) -> Schedule:
         if len(steps) == len(pairs) - 1:
             out = network.output
         uses.update(out)
-        steps.append(Step(lhs, rhs, Subscripts(tensors[lhs], tensors[rhs], out)))
+        steps.append(Pairing(lhs, rhs, Subscripts(tensors[lhs], tensors[rhs], out)))
         tensors.append(out)
     return Schedule(network, reduced, tuple(steps))
 
@@ -204,7 +204,7 @@ def _hoisted(plain: Schedule, room: int) -> frozenset[int]:
     return frozenset(hoisted)
 
 
-def _reordered(plain: Schedule, extents: Mapping[str, int]) -> tuple[Step, ...]:
+def _reordered(plain: Schedule, extents: Mapping[str, int]) -> tuple[Pairing, ...]:
     """The same steps, each intermediate in the order that suits it and its consumer."""
     consumers = {
         tensor: step for step in plain.steps for tensor in (step.lhs, step.rhs)
@@ -216,5 +216,7 @@ def _reordered(plain: Schedule, extents: Mapping[str, int]) -> tuple[Step, ...]:
             other = tensors[consumer.lhs + consumer.rhs - index]
             use = Subscripts(tensors[index], other, consumer.subscripts.out)
             tensors[index] = ordering.best_order(subscripts, use, extents)
-        steps.append(Step(step.lhs, step.rhs, subscripts._replace(out=tensors[index])))
+        steps.append(
+            Pairing(step.lhs, step.rhs, subscripts._replace(out=tensors[index]))
+        )
     return tuple(steps)

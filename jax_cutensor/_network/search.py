@@ -14,18 +14,20 @@ from typing import TypeAlias
 import cotengra
 from cotengra import ContractionTree, path_basic
 
+from jax_cutensor import _cost
+from jax_cutensor._hardware import NOMINAL
 from jax_cutensor._network import numbering, optimal
 
 # Each step names two tensors. Operands are numbered first, then the steps' results.
 Pairs: TypeAlias = tuple[tuple[int, int], ...]
 
-# A path's cost is its time, counted in multiply-adds. Writing an element of float64 and
-# reading it back takes an H200 as long as this many. Launches are the same on any path.
-TERMS_PER_ELEMENT = 112
+# A path's cost is its time, counted in multiply-adds. All paths launch as often.
+# The GPU is always the nominal one, so that hosts with other GPUs agree.
+TERMS_PER_ELEMENT = _cost.terms_per_element(NOMINAL)
 _OBJECTIVE = f"combo-{TERMS_PER_ELEMENT}"
 
 # Effort is counted in moves of the annealer, which take some 10 µs each. A network that
-# costs an H200 0.15 ms gets the most.
+# costs that GPU 0.15 ms gets the most.
 _TERMS_PER_MOVE = 10_000
 _MOST_MOVES = 500_000
 _LEAST_MOVES = 20_000  # Reordering subtrees is worth this many on any network.

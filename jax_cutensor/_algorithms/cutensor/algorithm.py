@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import jax
 
-from jax_cutensor import _dtypes, _shim
+from jax_cutensor import _cost, _dtypes, _shim
 from jax_cutensor._algorithms import traits
 from jax_cutensor._algorithms.bench import Bench, warm_up
 from jax_cutensor._algorithms.cutensor.library import OnCutensor
@@ -60,7 +60,7 @@ class Cutensor(OnCutensor[Pair]):
             return Prospect(Fit.POOR, objection)
         if traits.is_plain(pair):
             return Prospect(Fit.POOR, traits.PLAIN)
-        if traits.has_batch_innermost(pair):  # None of its plans beats XLA then.
+        if pair.has_batch_innermost:  # None of its plans beats XLA then.
             return Prospect(Fit.POOR, "a batch mode is a tensor's last axis")
         return Prospect()
 
@@ -71,13 +71,13 @@ class Cutensor(OnCutensor[Pair]):
             slowdown, reason = _STREAMING, "cuTENSOR streams the large tensor"
         elif pair.width == _dtypes.FLOAT64 and all(
             tensor.shape[-1] * tensor.dtype.itemsize >= 4 * _LONG_RUN_BYTES
-            for tensor in traits.major_tensors(pair)
+            for tensor in pair.major_tensors
         ):
             slowdown, reason = _IN_LONG_RUNS, "cuTENSOR can read it without a copy"
         else:
             slowdown, reason = UNTRUSTED, "cuTENSOR's default plan may be slow"
         ms = slowdown * target.hardware.floor_ms(pair)
-        return Estimate(ms + traits.complex_penalty_ms(pair, target.hardware), reason)
+        return Estimate(ms + _cost.complex_penalty_ms(pair, target.hardware), reason)
 
     def _may_widen(self, pair: Pair, target: Target) -> bool:
         return not target.is_imagined and self.default_plan(pair, target).widen
@@ -195,7 +195,7 @@ def _streams(pair: Pair) -> bool:
     """Whether a small operand is applied to a large one whose order is kept."""
     small, large = sorted((pair.lhs, pair.rhs), key=lambda tensor: tensor.bytes)
     kept = [mode for mode in large.modes if mode in pair.out.modes]
-    if small in traits.major_tensors(pair) or not kept:
+    if small in pair.major_tensors or not kept:
         return False
     if kept != [mode for mode in pair.out.modes if mode in large.modes]:
         return False

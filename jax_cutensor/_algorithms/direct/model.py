@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from jax_cutensor import _cost
 from jax_cutensor._algorithms.direct import launch
 from jax_cutensor._algorithms.direct.launch import THREADS, Plan
 from jax_cutensor._algorithms.kernels.product import WARP, Product
@@ -37,7 +38,8 @@ def milliseconds(
     product: Product, plan: Plan, hardware: Hardware, constants: Constants = FITTED
 ) -> float:
     sides, widths = product.sides(product.extents), product.widths
-    modes, missed = plan.long_modes(product), hardware.missed_share(product.bytes)
+    modes = plan.long_modes(product)
+    missed = _cost.missed_share(product.bytes, hardware)
     fibres = math.prod(mode.extent for mode in modes)
     a_lines, b_lines, out_lines = _lines_touched(product, modes, plan.width)
     if plan.is_sum:

@@ -11,13 +11,6 @@ from jax_cutensor._algorithms.protocol import Algorithm, require_custom_calls
 from jax_cutensor._algorithms.solvers import batches
 from jax_cutensor._algorithms.solvers.problem import Factorisation
 from jax_cutensor._algorithms.target import Target
-from jax_cutensor._cost import LAUNCH_MS
-from jax_cutensor._hardware import Hardware
-
-# A large matrix product reaches this share of the achievable rate.
-_SHARE_OF_PEAK = 0.85
-# A product too small to fill the GPU takes this long for each term of its sums.
-_TERM_MS = 2e-5
 
 
 class Solver(Algorithm[Factorisation]):
@@ -38,17 +31,6 @@ def require_workspace(size: int, target: Target) -> None:
     limit = target.options.workspace_limit
     if limit is not None and size > limit:
         raise RefusedError("our solver would exceed workspace_limit")
-
-
-def product_ms(problem: Factorisation, hardware: Hardware, flops: float = 0) -> float:
-    """The time of a product that reads the matrices, or else of their factors'."""
-    rates = hardware.rates
-    rate = rates.float64_tensor if problem.width.itemsize == 8 else rates.float32
-    busy_ms = hardware.operations_ms(
-        flops or problem.product_flops, _SHARE_OF_PEAK * rate
-    )
-    moving_ms = hardware.memory_ms(problem.bytes)
-    return LAUNCH_MS + max(busy_ms, moving_ms, _TERM_MS * min(problem.side, 512))
 
 
 def _with_falling_spectrum(problem: Factorisation) -> list[jax.Array]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_cutensor import _cost
 from jax_cutensor._algorithms.protocol import Estimate, Prospect
 from jax_cutensor._algorithms.solvers import algorithm, batches, cublas
 from jax_cutensor._algorithms.solvers.batches import norms, times
@@ -123,7 +124,7 @@ class Cholesky(algorithm.Solver):
         # cuSOLVER is slower at a batch, and at complex numbers.
         slowness = (1 + (problem.count > 1)) * (1.5 if problem.dtype.kind == "c" else 1)
         ms = _PASS_MS + slowness * _COLUMN_MS * problem.bond
-        ms += _PRODUCTS_IN_A_PASS * algorithm.product_ms(leading, target.hardware)
+        ms += _PRODUCTS_IN_A_PASS * _cost.product_ms(leading, target.hardware)
         ms *= _PASSES[problem.width.itemsize]
         return Estimate(ms, f"Cholesky factors should take {ms:.2g} ms")
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_cutensor import _cost
 from jax_cutensor._algorithms.protocol import Estimate, Prospect
 from jax_cutensor._algorithms.solvers import algorithm, batches, batching, cublas
 from jax_cutensor._algorithms.solvers.batches import adjoint, norms, times
@@ -155,7 +156,7 @@ class Polar(algorithm.Solver):
         steps = _STEPS_AT_ONCE * _rounds(problem.side, problem.bond, eps)
         products = 2 * (steps + len(_last_factors(eps))) + 3
         ms = _SETTING_UP_MS + _eigh(problem, target)[1]
-        ms += products * algorithm.product_ms(problem, target.hardware)
+        ms += products * _cost.product_ms(problem, target.hardware)
         return Estimate(ms, f"products should take {ms:.2g} ms")
 
     def default_plan(self, problem: Factorisation, target: Target) -> Plan:

@@ -7,6 +7,7 @@ changes little between GPUs, and `python -m benchmarks.fit` fits it to timings.
 import math
 from typing import NamedTuple
 
+from jax_cutensor import _cost
 from jax_cutensor._algorithms.kernels.product import (
     SECTOR_BYTES,
     TERMS,
@@ -175,7 +176,8 @@ def least_ms(product: Product, hardware: Hardware, arithmetic_ms: float) -> floa
     """A time that few tilings beat, for tensors that may lie in the L2 cache."""
     read = (product.a.bytes + product.b.bytes) / FITTED.cache_read_rate
     cache = (read + product.out.bytes / FITTED.cache_write_rate) / hardware.processors
-    memory = hardware.missed_share(product.bytes) * streaming_cycles(product, hardware)
+    missed = _cost.missed_share(product.bytes, hardware)
+    memory = missed * streaming_cycles(product, hardware)
     is_split = product.out.size < hardware.processors
     waits = FITTED.launch + _ONE_TILE_CYCLES + is_split * FITTED.second_kernel
     moving_ms = milliseconds(math.hypot(cache, memory), hardware)
@@ -241,7 +243,7 @@ class Costs:
             self._memory += (
                 self._fit.part_sector_cost * parts * product.out.bytes / self._read_rate
             )
-        self._missed = hardware.missed_share(product.bytes)
+        self._missed = _cost.missed_share(product.bytes, hardware)
         self._step, self._flush, self._start = (
             self._of_step(),
             self._of_flush(),

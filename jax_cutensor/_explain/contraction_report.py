@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jax_cutensor._api import tables
+from jax_cutensor._explain import tables
 from jax_cutensor._units import in_bytes, rounded
 
 

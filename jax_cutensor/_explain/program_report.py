@@ -3,10 +3,15 @@
 import dataclasses
 import html
 
-from jax_cutensor._api import tables
+from jax_cutensor._explain import tables
 
 _MOST_ROWS = 10
 _NOISE = 1.1  # The estimates cannot tell a smaller gain or loss from none.
+_PAIR_HEADING = "pair", "operands", "runs", "XLA ms", "our ms", "route"
+_SOLVER_HEADING = "factorisation", "matrices", "runs", "JAX ms", "our ms", "solver"
+
+# A group's name, operands, route and notes, its runs, and their time in JAX and here.
+_Line = tuple[str, str, str, str, float, float, float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,55 +139,25 @@ class ProgramExplanation:
         return "".join([*map(tables.as_html, self._tables()), *remarks])
 
     def _tables(self) -> list[list[tables.Row]]:
-        every = self._pair_rows(), self._factorisation_rows(), self._part_rows()
+        pairs: list[_Line] = []
+        for x in self.pairs:
+            notes = f", {x.merged} merged" * (x.merged > 1) + ", with a sum" * x.adds
+            names = x.subscripts, " ".join(x.operands), x.route, notes
+            pairs.append((*names, x.runs, x.runs * x.xla_ms, x.runs * x.ms))
+        solved = [
+            (x.kind, x.matrices, x.solver, "", x.runs, x.runs * x.jax_ms, x.runs * x.ms)
+            for x in self.factorisations
+        ]
+        parts = [
+            (x.kind, *_figures(x.runs, x.plain_ms, x.accelerated_ms))
+            for x in self.parts
+        ]
+        every: list[list[tables.Row]] = [
+            [_PAIR_HEADING, *_shortened(pairs)],
+            [_SOLVER_HEADING, *_shortened(solved)],
+            [("work", "runs", "plain ms", "accelerated ms"), *parts],
+        ]
         return [rows for rows in every if rows[1:]]
-
-    def _factorisation_rows(self) -> list[tables.Row]:
-        def row(kind: str, matrices: str, *groups: FactorisationGroup) -> tables.Row:
-            return (
-                *(kind, matrices, _count(sum(group.runs for group in groups))),
-                _figure(sum(group.runs * group.jax_ms for group in groups)),
-                _figure(sum(group.runs * group.ms for group in groups)),
-                ", ".join(sorted({group.solver for group in groups})),
-            )
-
-        first, rest = self.factorisations[:_MOST_ROWS], self.factorisations[_MOST_ROWS:]
-        return [
-            ("factorisation", "matrices", "runs", "JAX ms", "our ms", "solver"),
-            *(row(group.kind, group.matrices, group) for group in first),
-            *([row(f"{len(rest)} more", "", *rest)] if rest else []),
-        ]
-
-    def _pair_rows(self) -> list[tables.Row]:
-        def figures(*groups: PairGroup) -> tables.Row:
-            return (
-                _count(sum(group.runs for group in groups)),
-                _figure(sum(group.runs * group.xla_ms for group in groups)),
-                _figure(sum(group.runs * group.ms for group in groups)),
-            )
-
-        rows: list[tables.Row] = [
-            ("pair", "operands", "runs", "XLA ms", "our ms", "route")
-        ]
-        for group in self.pairs[:_MOST_ROWS]:
-            route = [group.route, *[f"{group.merged} merged"] * (group.merged > 1)]
-            route += ["with a sum"] * group.adds
-            operands = " ".join(group.operands)
-            rows.append((group.subscripts, operands, *figures(group), ", ".join(route)))
-        if rest := self.pairs[_MOST_ROWS:]:
-            routes = ", ".join(sorted({group.route for group in rest}))
-            rows.append((f"{len(rest)} more", "", *figures(*rest), routes))
-        return rows
-
-    def _part_rows(self) -> list[tables.Row]:
-        return [("work", "runs", "plain ms", "accelerated ms")] + [
-            (
-                part.kind,
-                _count(part.runs),
-                *map(_figure, (part.plain_ms, part.accelerated_ms)),
-            )
-            for part in self.parts
-        ]
 
     def _remarks(self) -> list[str]:
         remarks = []
@@ -193,6 +168,23 @@ class ProgramExplanation:
         if sums := sum(group.runs for group in self.pairs if group.adds):
             remarks.append(f"Sums fused into pairs: {_count(sums)}.")
         return [*remarks, *self.caveats, *self.verdict.splitlines()]
+
+
+def _shortened(lines: list[_Line]) -> list[tables.Row]:
+    """A row for each of the first lines, and one for all the rest."""
+    rows = [
+        (name, operands, *_figures(*numbers), route + notes)
+        for name, operands, route, notes, *numbers in lines[:_MOST_ROWS]
+    ]
+    if rest := lines[_MOST_ROWS:]:
+        _, _, routes, _, *columns = zip(*rest, strict=True)
+        figures = _figures(*map(sum, columns))
+        rows.append((f"{len(rest)} more", "", *figures, ", ".join(sorted({*routes}))))
+    return rows
+
+
+def _figures(runs: float, *times: float) -> tables.Row:
+    return _count(runs), *map(_figure, times)
 
 
 def _count(runs: float) -> str:

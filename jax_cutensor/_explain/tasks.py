@@ -1,7 +1,8 @@
-"""Lists the work in a jaxpr, and counts how often each piece of it runs."""
+"""Lists the tasks in a jaxpr, and counts how often each of them runs."""
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -10,12 +11,11 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params, primitives
 from jax.interpreters import partial_eval
 
-from jax_cutensor import _compat, _cost, _dtypes
-from jax_cutensor._algorithms.solvers import algorithm, cusolver_times
+from jax_cutensor import _compat, _cost
+from jax_cutensor._algorithms.solvers import cusolver_times
 from jax_cutensor._algorithms.solvers.problem import Factorisation
 from jax_cutensor._algorithms.target import Target
-from jax_cutensor._explain import traffic
-from jax_cutensor._explain.traffic import Buffer, Operation
+from jax_cutensor._explain.traffic import Buffer, Operation, kernel_bytes
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
 from jax_cutensor._primitive.adding import contract_add_p
@@ -31,7 +31,7 @@ from jax_cutensor._program.pairs import pair_of
 from jax_cutensor.sparse._primitive import sparse_contract_p
 from jax_cutensor.sparse._problem import SparsePair
 
-OTHER_DOTS, OTHER_TRAFFIC = "dots that stay as they are", "other traffic"
+_OTHER_DOTS, _OTHER_TRAFFIC = "dots that stay as they are", "other traffic"
 
 # JAX records this transformation on each equation of a backward pass.
 (_TRANSPOSE,) = source_info_util.new_name_stack().transform("transpose").stack
@@ -43,98 +43,97 @@ _UNMODELLED = {
 }
 
 
-class Contraction(NamedTuple):
-    """A canonical pair, how many were merged into it, and whether it takes a sum."""
+class Choice(NamedTuple):
+    """A task for which one of our algorithms is chosen. A pair is in canonical form.
 
-    problem: Pair | SparsePair
+    Attributes:
+      merged: how many of the program's own pairs it stands for.
+      adds: whether it also adds its product to a tensor.
+    """
+
+    problem: Pair | SparsePair | Factorisation
     options: Options
     merged: int = 1
     adds: bool = False
 
-    @property
-    def is_dense(self) -> bool:
-        return isinstance(self.problem, Pair)
 
-
-class Solving(NamedTuple):
-    """A factorisation that runs on the fastest solver."""
-
-    problem: Factorisation
-    options: Options
-
-
-class Chore(NamedTuple):
-    """Any other work, with the name of its kind and the time of one run."""
+class Fixed(NamedTuple):
+    """A task that runs as in plain JAX, with its kind and the time of one run."""
 
     kind: str
     ms: float
 
 
-Work: TypeAlias = Contraction | Solving | Chore
+Task: TypeAlias = Choice | Fixed
 
 
 @dataclasses.dataclass
-class Survey:
-    """The work of one jaxpr.
+class Tasks:
+    """The tasks of one jaxpr.
 
     Attributes:
-      runs: how often each piece runs. Within a `cond`, that may be a fraction.
+      runs: how often each runs. Within a `cond`, that may be a fraction.
       calls: how often each stands in the program.
       caveats: a sentence on each thing that was guessed or left out.
-      is_gradient: whether any of it comes from reverse-mode differentiation.
+      is_gradient: whether any comes from reverse-mode differentiation.
     """
 
-    runs: dict[Work, float] = dataclasses.field(default_factory=dict)
-    calls: collections.Counter[Work] = dataclasses.field(
-        default_factory=collections.Counter
-    )
+    runs: dict[Task, float] = dataclasses.field(default_factory=dict)
+    calls: dict[Task, int] = dataclasses.field(default_factory=collections.Counter)
     caveats: set[str] = dataclasses.field(default_factory=set)
     is_gradient: bool = False
 
-    def add(self, work: Work, runs: float = 1, calls: int = 1) -> None:
-        self.runs[work] = self.runs.get(work, 0) + runs
-        self.calls[work] += calls
+    def add(self, task: Task, runs: float = 1, calls: int = 1) -> None:
+        self.runs[task] = self.runs.get(task, 0) + runs
+        self.calls[task] += calls
 
-    def include(self, body: "Survey", trips: float) -> None:
-        for work, runs in body.runs.items():
-            self.add(work, runs * trips, body.calls[work])
+    def include(self, body: "Tasks", trips: float) -> None:
+        for task, runs in body.runs.items():
+            self.add(task, runs * trips, body.calls[task])
         self.caveats |= body.caveats
         self.is_gradient |= body.is_gradient
 
+    def choices(self, *kinds: type) -> list[Choice]:
+        """The tasks whose problems are of these types."""
+        every = (task for task in self.runs if isinstance(task, Choice))
+        return [task for task in every if isinstance(task.problem, kinds)]
 
-def survey(jaxpr: Any, target: Target) -> Survey:
-    """Dots count as pairs, whose estimates cover the transposes beside them."""
+
+def tasks_of(jaxpr: Any, target: Target) -> Tasks:
     jaxpr = _opened(hijax.expanded(jaxpr))
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     checks: set[Any] = set()
     _follow_checks(live, checks)
-    return _Surveyor(target, checks).survey(live)
+    return _Reader(target, checks).tasks(live)
 
 
-class _Surveyor:
-    """Surveys jaxprs, and caches each, since one may be called many times."""
+def _equations(jaxpr: Any, options: Options) -> list[JaxprEqn]:
+    """Dots count as pairs, whose estimates cover the transposes beside them."""
+    return replace_dots(jaxpr.eqns, jaxpr.outvars, options)
+
+
+class _Reader:
+    """Reads jaxprs, and caches each, since one may be called many times."""
 
     def __init__(self, target: Target, checks: set[Any]) -> None:
-        self._target, self._checks = target, checks
-        self._surveys: dict[Any, Survey] = {}
-        self._equations: dict[Any, list[JaxprEqn]] = {}
-        self._canonical: dict[Any, Pair] = {}
+        self._hardware, self._checks = target.hardware, checks
+        self._equations = functools.cache(lambda x: _equations(x, target.options))
+        self._canonical = functools.cache(Pair.canonical)
+        self.tasks = functools.cache(self._tasks)
 
-    def survey(self, jaxpr: Any) -> Survey:
-        if jaxpr not in self._surveys:
-            found = self._surveys[jaxpr] = Survey()
-            operations: list[Operation] = []
-            inputs = [Buffer.of(x.aval) for x in jaxpr.invars]
-            results = self._read(jaxpr, inputs, found, operations)
-            for size in traffic.kernel_bytes(operations, results):
-                found.add(self._pass(size))
-        return self._surveys[jaxpr]
+    def _tasks(self, jaxpr: Any) -> Tasks:
+        found, inputs = Tasks(), [Buffer.of(x.aval) for x in jaxpr.invars]
+        operations: list[Operation] = []
+        results = self._read(jaxpr, inputs, found, operations)
+        for size in kernel_bytes(operations, results):
+            found.add(self._traffic(size))
+        return found
 
     def _read(
         self,
         jaxpr: Any,
         arguments: Sequence[Buffer],
-        found: Survey,
+        found: Tasks,
         operations: list[Operation],
     ) -> list[Buffer]:
         """Adds to `found` and `operations`. Calls are inlined, since XLA does that."""
@@ -144,10 +143,7 @@ class _Surveyor:
         def values(atoms: Sequence[Any]) -> list[Buffer]:
             return [arrays[x] if isinstance(x, Var) else Buffer(0) for x in atoms]
 
-        if jaxpr not in self._equations:
-            options = self._target.options
-            self._equations[jaxpr] = replace_dots(jaxpr.eqns, jaxpr.outvars, options)
-        for equation in self._equations[jaxpr]:
+        for equation in self._equations(jaxpr):
             found.is_gradient |= _TRANSPOSE in equation.source_info.name_stack.stack
             inputs = values(equation.invars)
             if callee := _callee(equation):
@@ -161,70 +157,54 @@ class _Surveyor:
             arrays.update(zip(equation.outvars, outputs, strict=True))
         return values(jaxpr.outvars)
 
-    def _add_apart(self, equation: JaxprEqn, moved: float, found: Survey) -> bool:
-        """Adds the equation's work if it cannot fuse, and says whether that is so."""
-        name, hardware = equation.primitive.name, self._target.hardware
+    def _add_apart(self, equation: JaxprEqn, moved: float, found: Tasks) -> bool:
+        """Adds the equation's tasks if it cannot fuse, and says whether that is so."""
+        name = equation.primitive.name
         if name in _UNMODELLED or _compat.is_compiled_apart(equation):
-            found.add(self._pass(moved))
+            found.add(self._traffic(moved))
             found.caveats.add(f"Of {name}, only the operands and results are counted.")
-        elif contraction := self._contraction(equation):
-            if not contraction.problem.is_empty:
-                found.add(contraction)
-        elif equation.primitive is solve_p:
-            problem = equation.params["original"].problem(equation.invars[0].aval)
-            found.add(Solving(problem, equation.params["options"]))
-        elif equation.primitive is multiply_p:
-            found.add(Chore(OTHER_DOTS, self._multiply_ms(equation)))
-        elif equation.primitive is primitives.dot_general_p:
-            found.add(Chore(OTHER_DOTS, self._dot_ms(equation, moved)))
-        elif solver := cusolver_times.SOLVERS.get(name):
-            ms = cusolver_times.of_primitive(name, types(equation), hardware)
-            found.add(Chore(solver.name, ms))
+        elif task := self._task(equation, moved):
+            if isinstance(task, Fixed) or not task.problem.is_empty:
+                found.add(task)
         elif bodies := list(_bodies(equation, self._checks, found.caveats)):
             for body, trips in bodies:
-                found.include(self.survey(_opened(body)), trips)
+                found.include(self.tasks(_opened(body)), trips)
             if equation.primitive is primitives.scan_p:
                 for size in _slice_bytes(equation):
-                    found.add(self._pass(2 * size), equation.params["length"])
+                    found.add(self._traffic(2 * size), equation.params["length"])
         else:
             return False
         return True
 
-    def _contraction(self, equation: JaxprEqn) -> Contraction | None:
-        if equation.primitive not in (contract_p, contract_add_p, sparse_contract_p):
-            return None
-        params = equation.params
-        if equation.primitive is sparse_contract_p:
-            dtypes = (each.dtype for each in types(equation))
+    def _task(self, equation: JaxprEqn, moved: float) -> Task | None:
+        """The task of a product, a factorisation or a solve."""
+        primitive, params, avals = equation.primitive, equation.params, types(equation)
+        if primitive in (contract_p, contract_add_p):
+            pair, adds = self._canonical(pair_of(equation)), primitive is contract_add_p
+            return Choice(pair, params["options"], params["merged"], adds)
+        if primitive is sparse_contract_p:
+            dtypes = (each.dtype for each in avals)
             problem = SparsePair.of(params["terms"], dtypes, params["precision"])
-            return Contraction(problem, params["options"])
-        pair = pair_of(equation)
-        if pair not in self._canonical:
-            self._canonical[pair] = pair.canonical()
-        merged, adds = params["merged"], len(equation.invars) > 2
-        return Contraction(self._canonical[pair], params["options"], merged, adds)
+            return Choice(problem, params["options"])
+        if primitive is solve_p:
+            return Choice(params["original"].problem(avals[0]), params["options"])
+        if primitive is multiply_p:  # It is a step of a truncated factorisation.
+            *batch, rows, columns = avals[0].shape
+            lhs = Factorisation("svd", math.prod(batch), rows, columns, avals[0].dtype)
+            ms = _cost.product_ms(lhs, self._hardware, vectors=avals[1].shape[-1])
+            return Fixed(_OTHER_DOTS, ms)
+        if primitive is primitives.dot_general_p:
+            (summed, _), _ = params["dimension_numbers"]
+            flops = 2 * avals[2].size * math.prod(avals[0].shape[a] for a in summed)
+            ms = _cost.other_dot_ms(flops, moved, avals[0].dtype, self._hardware)
+            return Fixed(_OTHER_DOTS, ms)
+        if solver := cusolver_times.SOLVERS.get(primitive.name):
+            ms = cusolver_times.of_primitive(primitive.name, avals, self._hardware)
+            return Fixed(solver.name, ms)
+        return None
 
-    def _dot_ms(self, dot: JaxprEqn, moved: float) -> float:
-        """A dot's least time. Only floats and 8-bit integers can use tensor cores."""
-        hardware = self._target.hardware
-        lhs, _, out = types(dot)
-        (summed, _), _ = dot.params["dimension_numbers"]
-        flops = 2 * out.size * math.prod(lhs.shape[axis] for axis in summed)
-        has_cores = _dtypes.is_supported(lhs.dtype) or lhs.dtype.itemsize == 1
-        rate = hardware.rates.half if has_cores else hardware.rates.float32
-        return max(self._pass(moved).ms, hardware.operations_ms(flops, rate))
-
-    def _multiply_ms(self, equation: JaxprEqn) -> float:
-        """The time of a product within the iteration of a truncated factorisation."""
-        lhs, rhs, _ = types(equation)
-        matrices = Factorisation(
-            "svd", math.prod(lhs.shape[:-2]), lhs.shape[-2], lhs.shape[-1], lhs.dtype
-        )
-        flops = matrices.product_flops * rhs.shape[-1] / matrices.bond
-        return algorithm.product_ms(matrices, self._target.hardware, flops)
-
-    def _pass(self, size: float) -> Chore:
-        return Chore(OTHER_TRAFFIC, _cost.pass_ms(size, self._target.hardware))
+    def _traffic(self, size: float) -> Fixed:
+        return Fixed(_OTHER_TRAFFIC, _cost.pass_ms(size, self._hardware))
 
 
 def _opened(jaxpr: Any) -> Any:
@@ -264,9 +244,7 @@ def _bodies(
     elif platforms := params.get("branches_platforms"):
         on_gpu = (names is None or "cuda" in names for names in platforms)
         yield params["branches"][next((i for i, x in enumerate(on_gpu) if x), -1)], 1
-    elif primitive is primitives.cond_p and any(
-        x in checks for x in equation.invars[:1] if isinstance(x, Var)
-    ):
+    elif primitive is primitives.cond_p and _is_check(equation.invars[0], checks):
         yield params["branches"][-1], 1
     elif primitive is primitives.cond_p:
         caveats.add("The branches of each cond are guessed to be equally likely.")
@@ -279,6 +257,10 @@ def _bodies(
         yield from ((inner, 1) for inner in jaxprs_in_params(params))
 
 
+def _is_check(atom: Any, checks: set[Any]) -> bool:
+    return isinstance(atom, Var) and atom in checks
+
+
 def _follow_checks(jaxpr: Any, checks: set[Any]) -> None:
     """Adds the variables that hold the answer of a check that `accelerate` put in.
 
@@ -288,7 +270,7 @@ def _follow_checks(jaxpr: Any, checks: set[Any]) -> None:
 
     def carry(sources: Sequence[Any], copies: Sequence[Any]) -> None:
         ends = zip(reversed(sources), reversed(copies), strict=False)
-        checks.update(y for x, y in ends if isinstance(x, Var) and x in checks)
+        checks.update(y for x, y in ends if _is_check(x, checks))
 
     for equation in jaxpr.eqns:
         if equation.primitive is opaque_p:

@@ -1,8 +1,7 @@
 """Predicts, for `explain`, the GPU and the shardings that compiling will see."""
 
-import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,16 +23,15 @@ class Shard(NamedTuple):
 
 
 def shards(
-    request: Request, operands: Sequence[Any], pairs: Sequence[Pair]
-) -> list[Shard]:
-    """A shard for each of `pairs`, which are the steps of the request's schedule."""
-    target = target_of(operands)
+    request: Request, operands: Sequence[Any], pairs: dict[int, Pair], target: Target
+) -> dict[int, Shard]:
+    """A shard for each of `pairs`, which are the numbered steps of the schedule."""
     mesh = _meshes.common_mesh(
         *map(_meshes.sharding_of, operands), request.out_sharding
     )
     sizes = _meshes.dividing_axes(mesh)
     if not sizes:
-        return [Shard(pair, target) for pair in pairs]
+        return {number: Shard(pair, target) for number, pair in pairs.items()}
 
     is_explicit = (
         sizes.keys() <= set(mesh.explicit_axes) and not request.leaves_shardings_to_xla
@@ -57,33 +55,13 @@ def shards(
             remark += ", if XLA keeps the operands' shardings"
         return Shard(local, placed, remark)
 
-    return list(map(shard, pairs, _shardings(request, operands, pairs, sizes)))
-
-
-def imagined_target(operands: Sequence[Any]) -> tuple[Target, str]:
-    """The operands' GPU or a nominal one, and its name. Nothing will run there."""
-    found = target_of(operands)
-    target = dataclasses.replace(
-        Target.imagined(found.options), hardware=found.hardware
-    )
-    if found.gpu is not None and found.knows_hardware:
-        return target, f"this machine's {found.gpu.device_kind}"
-    return target, "a nominal H200"
-
-
-def _shardings(
-    request: Request,
-    operands: Sequence[Any],
-    pairs: Sequence[Pair],
-    sizes: dict[Any, int],
-) -> Iterator[list[partition.Sharding]]:
-    """The shardings of each pair's tensors, if results keep their operands' axes."""
-    schedule = request.schedule
+    # A result is taken to keep its operands' axes.
+    schedule, found = request.schedule, {}
     tensors = [
         partition.by_mode(modes, _meshes.sharding_of(operand).spec.partitions, sizes)
         for modes, operand in zip(schedule.network.inputs, operands, strict=True)
     ]
-    for step, pair in zip(schedule.steps, pairs, strict=True):
+    for step, (number, pair) in zip(schedule.steps, pairs.items(), strict=True):
         lhs = {mode: tensors[step.lhs][mode] for mode in pair.lhs.modes}
         rhs = {mode: tensors[step.rhs][mode] for mode in pair.rhs.modes}
         kept = partition.merge([lhs, rhs])
@@ -92,7 +70,17 @@ def _shardings(
             spec = request.out_sharding.spec.partitions
             out = partition.by_mode(pair.out.modes, spec, sizes)
         tensors.append(out)
-        yield [lhs, rhs, out]
+        found[number] = shard(pair, [lhs, rhs, out])
+    return found
+
+
+def imagined_target(operands: Sequence[Any]) -> tuple[Target, str]:
+    """The operands' GPU or a nominal one, and its name. Nothing will run there."""
+    found = target_of(operands)
+    target = Target(found.options, found.hardware, knows_hardware=True)
+    if found.gpu is not None and found.knows_hardware:
+        return target, f"this machine's {found.gpu.device_kind}"
+    return target, "a nominal H200"
 
 
 def target_of(operands: Sequence[Any]) -> Target:
