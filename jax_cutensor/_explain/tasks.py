@@ -15,7 +15,7 @@ from jax_cutensor import _compat, _cost
 from jax_cutensor._algorithms.solvers import cusolver_times
 from jax_cutensor._algorithms.solvers.problem import Factorisation
 from jax_cutensor._algorithms.target import Target
-from jax_cutensor._explain.traffic import Buffer, Operation, kernel_bytes
+from jax_cutensor._explain.traffic import bytes_of, kernel_bytes
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair
 from jax_cutensor._primitive.multiplying import multiply_p
@@ -24,7 +24,7 @@ from jax_cutensor._primitive.solving import solve_p
 from jax_cutensor._program import hijax
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense
-from jax_cutensor._program.node import Node
+from jax_cutensor._program.node import Node, variables
 from jax_cutensor._program.opaque import opaque_p
 from jax_cutensor._program.rules import DOTS
 from jax_cutensor.sparse._primitive import sparse_contract_p
@@ -75,12 +75,15 @@ class Tasks:
       calls: how often each stands in the program.
       caveats: a sentence on each thing that was guessed or left out.
       is_gradient: whether any comes from reverse-mode differentiation.
+      checks: the variables that hold the answer of a check that `accelerate` put in. A
+        `cond` on one is a guard, whose first branch seldom runs.
     """
 
     runs: dict[Task, float] = dataclasses.field(default_factory=dict)
     calls: dict[Task, int] = dataclasses.field(default_factory=collections.Counter)
     caveats: set[str] = dataclasses.field(default_factory=set)
     is_gradient: bool = False
+    checks: set[Any] = dataclasses.field(default_factory=set)
 
     def add(self, task: Task, runs: float = 1, calls: int = 1) -> None:
         self.runs[task] = self.runs.get(task, 0) + runs
@@ -92,6 +95,13 @@ class Tasks:
         self.caveats |= body.caveats
         self.is_gradient |= body.is_gradient
 
+    def checks_among(
+        self, atoms: Sequence[Any], copies: Sequence[Any]
+    ) -> frozenset[Any]:
+        """The copies of those atoms that are checks. The two lists end alike."""
+        ends = zip(reversed(atoms), reversed(copies), strict=False)
+        return frozenset(y for x, y in ends if isinstance(x, Var) and x in self.checks)
+
     def choices(self, *kinds: type) -> list[Choice]:
         """The tasks whose problems are of these types."""
         every = (task for task in self.runs if isinstance(task, Choice))
@@ -101,75 +111,51 @@ class Tasks:
 def tasks_of(jaxpr: Any, target: Target) -> Tasks:
     jaxpr = _opened(hijax.expanded(jaxpr))
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    checks: set[Any] = set()
-    _follow_checks(live, checks)
-    return _Reader(target, checks).tasks(live)
-
-
-def _graph(jaxpr: Any, options: Options) -> Graph:
-    """Dots count as pairs, whose estimates cover the transposes beside them."""
-    return Graph(jaxpr.eqns, jaxpr.outvars, options).apply([DOTS])
+    return _Reader(target).tasks(live, frozenset())
 
 
 class _Reader:
     """Reads jaxprs, and caches each, since one may be called many times."""
 
-    def __init__(self, target: Target, checks: set[Any]) -> None:
-        self._hardware, self._checks = target.hardware, checks
-        self._graph = functools.cache(lambda x: _graph(x, target.options))
+    def __init__(self, target: Target) -> None:
+        self._options, self._hardware = target.options, target.hardware
         self._canonical = functools.cache(Pair.canonical)
         self.tasks = functools.cache(self._tasks)
 
-    def _tasks(self, jaxpr: Any) -> Tasks:
-        found, inputs = Tasks(), [Buffer.of(x.aval) for x in jaxpr.invars]
-        operations: list[Operation] = []
-        results = self._read(jaxpr, inputs, found, operations)
-        for size in kernel_bytes(operations, results):
-            found.add(self._traffic(size))
-        return found
-
-    def _read(
-        self,
-        jaxpr: Any,
-        arguments: Sequence[Buffer],
-        found: Tasks,
-        operations: list[Operation],
-    ) -> list[Buffer]:
-        """Adds to `found` and `operations`. Calls are inlined, since XLA does that."""
-        arrays = {x: Buffer.of(x.aval) for x in jaxpr.constvars}
-        arrays.update(zip(jaxpr.invars, arguments, strict=True))
-
-        def values(atoms: Sequence[Any]) -> list[Buffer]:
-            return [arrays[x] if isinstance(x, Var) else Buffer(0) for x in atoms]
-
-        for node in self._graph(jaxpr):
+    def _tasks(self, jaxpr: Any, checks: frozenset[Any]) -> Tasks:
+        """Dots count as pairs, whose estimates cover the transposes beside them."""
+        graph = Graph(jaxpr.eqns, jaxpr.outvars, self._options).flattened(_is_inlined)
+        found, apart = Tasks(checks=set(checks)), set()
+        for node in graph.apply([DOTS]):
             found.is_gradient |= (
                 _TRANSPOSE in node.equation.source_info.name_stack.stack
             )
-            inputs = values(node.inputs)
-            if callee := _callee(node):
-                outputs = self._read(callee, inputs, found, operations)
-            else:
-                outputs = [Buffer.of(x.aval) for x in node.outputs]
-                moved = sum(array.bytes for array in (*inputs, *outputs))
-                is_apart = self._add_apart(node, moved, found)
-                name = node.name
-                operations.append(Operation(name, inputs, outputs, is_apart))
-            arrays.update(zip(node.outputs, outputs, strict=True))
-        return values(jaxpr.outvars)
+            if node.primitive is opaque_p:
+                found.checks.update(node.outputs)
+            elif node.name in ("convert_element_type", "reshape"):
+                found.checks |= found.checks_among(node.inputs[:1], node.outputs)
+            if self._add_apart(node, found):
+                apart.add(node)
+        for size in kernel_bytes(graph, apart):
+            found.add(self._traffic(size))
+        return found
 
-    def _add_apart(self, node: Node, moved: float, found: Tasks) -> bool:
+    def _add_apart(self, node: Node, found: Tasks) -> bool:
         """Adds the node's tasks if it cannot fuse, and says whether that is so."""
-        name = node.name
-        if name in _UNMODELLED or _compat.is_compiled_apart(node.equation):
+        moved = sum(map(bytes_of, node.types))
+        if node.name in _UNMODELLED or _compat.is_compiled_apart(node.equation):
             found.add(self._traffic(moved))
-            found.caveats.add(f"Of {name}, only the operands and results are counted.")
+            found.caveats.add(
+                f"Of {node.name}, only the operands and results are counted."
+            )
         elif task := self._task(node, moved):
             if isinstance(task, Fixed) or not task.problem.is_empty:
                 found.add(task)
-        elif bodies := list(_bodies(node, self._checks, found.caveats)):
+        elif bodies := [(_opened(x), trips) for x, trips in _bodies(node, found)]:
             for body, trips in bodies:
-                found.include(self.tasks(_opened(body)), trips)
+                inner = self.tasks(body, found.checks_among(node.inputs, body.invars))
+                found.include(inner, trips)
+                found.checks |= inner.checks_among(body.outvars, node.outputs)
             if node.primitive is primitives.scan_p:
                 for size in _slice_bytes(node):
                     found.add(self._traffic(2 * size), node.params["length"])
@@ -213,29 +199,13 @@ def _opened(jaxpr: Any) -> Any:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
-def _callee(node: Node) -> Any | None:
-    """The jaxpr that a plain call, such as a `jit` or a `checkpoint`, runs once."""
-    inner = node.params.get("jaxpr") or node.params.get("call_jaxpr")
-    is_plain = (
-        inner is not None
-        and node.name not in ("scan", "shard_map")
-        and not _is_combiner(node)
-        and not _compat.is_compiled_apart(node.equation)
-        and len(_opened(inner).invars) == len(node.inputs)
-    )
-    return _opened(inner) if is_plain else None
+def _is_inlined(call: Node) -> bool:
+    return call.name != "shard_map" and not _compat.is_compiled_apart(call.equation)
 
 
-def _is_combiner(node: Node) -> bool:
-    """Whether any jaxpr in it only says how to combine two numbers."""
-    return node.name.startswith(("reduce", "scatter"))
-
-
-def _bodies(
-    node: Node, checks: set[Any], caveats: set[str]
-) -> Iterator[tuple[Any, float]]:
-    """The jaxprs that a node runs, and how often. Guesses go into `caveats`."""
-    params, primitive = node.params, node.primitive
+def _bodies(node: Node, found: Tasks) -> Iterator[tuple[Any, float]]:
+    """The jaxprs that a node runs, and how often. Guesses become caveats."""
+    params, primitive, caveats = node.params, node.primitive, found.caveats
     if primitive is primitives.scan_p:
         yield params["jaxpr"], params["length"]
     elif primitive is primitives.while_p:
@@ -245,43 +215,19 @@ def _bodies(
     elif platforms := params.get("branches_platforms"):
         on_gpu = (names is None or "cuda" in names for names in platforms)
         yield params["branches"][next((i for i, x in enumerate(on_gpu) if x), -1)], 1
-    elif primitive is primitives.cond_p and _is_check(node.inputs[0], checks):
+    elif primitive is primitives.cond_p and found.checks & {
+        *variables(node.inputs[:1])
+    }:
         yield params["branches"][-1], 1
     elif primitive is primitives.cond_p:
         caveats.add("The branches of each cond are guessed to be equally likely.")
         yield from ((x, 1 / len(params["branches"])) for x in params["branches"])
     elif primitive is primitives.linear_solve_p:
         yield params["jaxprs"].solve, 1  # The others are only for its derivatives.
-    elif not _is_combiner(node):
+    elif not node.name.startswith(("reduce", "scatter")):  # Theirs combine numbers.
         if primitive.name == "shard_map":
             caveats.add("A shard_map counts as one device's part, with no exchanges.")
         yield from ((inner, 1) for inner in jaxprs_in_params(params))
-
-
-def _is_check(atom: Any, checks: set[Any]) -> bool:
-    return isinstance(atom, Var) and atom in checks
-
-
-def _follow_checks(jaxpr: Any, checks: set[Any]) -> None:
-    """Adds the variables that hold the answer of a check that `accelerate` put in.
-
-    A `cond` on one is a guard, whose first branch seldom runs. Its branches cannot show
-    that, since differentiation splits off guards that have no pair at all.
-    """
-
-    def carry(sources: Sequence[Any], copies: Sequence[Any]) -> None:
-        ends = zip(reversed(sources), reversed(copies), strict=False)
-        checks.update(y for x, y in ends if _is_check(x, checks))
-
-    for equation in jaxpr.eqns:
-        if equation.primitive is opaque_p:
-            checks.update(equation.outvars)
-        elif equation.primitive is primitives.convert_element_type_p:
-            carry(equation.invars, equation.outvars)
-        for inner in jaxprs_in_params(equation.params):
-            carry(equation.invars, inner.invars)
-            _follow_checks(inner, checks)
-            carry(inner.outvars, equation.outvars)
 
 
 def _slice_bytes(scan: Node) -> Iterator[float]:
@@ -290,4 +236,4 @@ def _slice_bytes(scan: Node) -> Iterator[float]:
     outer: list[Any] = [*scan.inputs, *scan.outputs]
     for stack, part in zip(outer, [*body.invars, *body.outvars], strict=True):
         if getattr(stack.aval, "ndim", 0) > getattr(part.aval, "ndim", 0):
-            yield Buffer.of(part.aval).bytes
+            yield bytes_of(part.aval)

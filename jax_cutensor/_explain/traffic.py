@@ -4,12 +4,15 @@ An array is stored if it is a result, or if something that cannot fuse reads it.
 other is computed again within each kernel that needs it, from the arrays behind it.
 """
 
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from jax.extend.core import Var
 
 from jax_cutensor._network.memory import MOST_ELEMENTS
+from jax_cutensor._program.graph import Graph
+from jax_cutensor._program.node import Node, variables
 
 _MOST_OPERANDS = 96  # Of one of XLA's fusions.
 
@@ -19,84 +22,49 @@ _UPDATES = ("dynamic_update_slice", "scatter")
 _REDUCTIONS = ("reduce", "argm", "cum")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Buffer:
-    """One array of a program. It equals only itself."""
-
-    bytes: float
-
-    @classmethod
-    def of(cls, aval: Any) -> "Buffer":
-        shape = getattr(aval, "shape", None)
-        if shape is None:  # It is a token.
-            return cls(0)
-        if not all(isinstance(extent, int) for extent in shape):
-            raise ValueError(f"explain needs concrete shapes, but {shape} is symbolic.")
-        if math.prod(shape) > MOST_ELEMENTS:
-            raise ValueError(
-                f"No memory could hold the program's array {aval}. Check the "
-                "arguments' shapes, and the order of the program's contractions."
-            )
-        return cls(math.prod(shape) * aval.dtype.itemsize)
+def bytes_of(aval: Any) -> int:
+    shape = getattr(aval, "shape", None)
+    if shape is None:  # It is a token.
+        return 0
+    if not all(isinstance(extent, int) for extent in shape):
+        raise ValueError(f"explain needs concrete shapes, but {shape} is symbolic.")
+    if math.prod(shape) > MOST_ELEMENTS:
+        raise ValueError(
+            f"No memory could hold the program's array {aval}. Check the "
+            "arguments' shapes, and the order of the program's contractions."
+        )
+    return int(math.prod(shape) * aval.dtype.itemsize)
 
 
-class Operation(NamedTuple):
-    """An equation, by its primitive's name.
+def kernel_bytes(graph: Graph, apart: set[Node]) -> Iterator[float]:
+    """The bytes that each kernel moves, of those for the nodes that can fuse."""
+    stored = set(graph.outputs)
+    for node in reversed(graph):
+        if node in apart or (node.name in _ALIASES and node.output in stored):
+            stored.update(variables(node.inputs))
+        elif node.name.startswith(_UPDATES):
+            stored.update(variables(node.inputs[:1]))
+    # For each fused array, the stored ones that it comes from, with the bytes read.
+    sources: dict[Var, dict[Var, float]] = {}
 
-    Attributes:
-      is_apart: whether it cannot fuse. Its own time is then counted elsewhere.
-    """
+    def behind(atoms: Sequence[Any]) -> dict[Var, float]:
+        each = (sources.get(x, {x: bytes_of(x.aval)}) for x in variables(atoms))
+        return {x: size for read in each for x, size in read.items()}
 
-    name: str
-    inputs: Sequence[Buffer]
-    outputs: Sequence[Buffer]
-    is_apart: bool
-
-
-def kernel_bytes(
-    operations: Sequence[Operation], results: Sequence[Buffer]
-) -> Iterator[float]:
-    """For each kernel that XLA should make of the operations, the bytes it moves."""
-    stored = _stored(operations, results)
-    sources: dict[Buffer, set[Buffer]] = {}
-    for name, inputs, outputs, is_apart in operations:
-        if is_apart:
+    for node in (node for node in graph if node not in apart):
+        if node.name.startswith(_UPDATES):  # The array is changed in place.
+            changed = max(bytes_of(x.aval) for x in node.inputs[1:])
+            yield changed + sum(behind(node.inputs[1:]).values())
             continue
-        if name.startswith(_UPDATES):  # The array is changed in place.
-            changed = max(x.bytes for x in inputs[1:])
-            yield changed + _total(_behind(inputs[1:], sources))
-            continue
-        read = _behind(inputs, sources)
-        is_reduction = name.startswith(_REDUCTIONS) and name != "reduce_precision"
-        for output in outputs:
-            if name in _ALIASES:
-                sources[output] = read
-                continue
-            own = read
-            if name in _SELECTIONS:
-                own = {Buffer(_total(read) * output.bytes / max(inputs[0].bytes, 1))}
-            if output in stored or is_reduction or len(own) > _MOST_OPERANDS:
-                yield _total(own) + output.bytes
+        is_reduction = (
+            node.name.startswith(_REDUCTIONS) and node.name != "reduce_precision"
+        )
+        for x in node.outputs:
+            read, size = behind(node.inputs), bytes_of(x.aval)
+            if node.name in _SELECTIONS:
+                read = {x: sum(read.values()) * size / max(bytes_of(node.types[0]), 1)}
+            is_kernel = x in stored or is_reduction or len(read) > _MOST_OPERANDS
+            if is_kernel and node.name not in _ALIASES:
+                yield sum(read.values()) + size
             else:
-                sources[output] = own
-
-
-def _stored(operations: Sequence[Operation], results: Sequence[Buffer]) -> set[Buffer]:
-    stored = set(results)
-    for name, inputs, outputs, is_apart in reversed(operations):
-        if is_apart or (name in _ALIASES and outputs[0] in stored):
-            stored.update(inputs)
-        elif name.startswith(_UPDATES):
-            stored.add(inputs[0])
-    return stored
-
-
-def _behind(
-    arrays: Sequence[Buffer], sources: dict[Buffer, set[Buffer]]
-) -> set[Buffer]:
-    """The stored arrays that a kernel reads to compute these."""
-    return set().union(*(sources.get(array, {array}) for array in arrays))
-
-
-def _total(arrays: set[Buffer]) -> float:
-    return math.fsum(array.bytes for array in arrays)
+                sources[x] = read

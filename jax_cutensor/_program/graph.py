@@ -62,9 +62,24 @@ class Graph:
     def hardware(self) -> Hardware:
         return Target.on(jax.devices(), self.options).hardware
 
-    def within(self, jaxpr: Any) -> "Graph":
-        """The graph of a jaxpr that one of the nodes holds."""
-        return Graph(jaxpr.eqns, jaxpr.outvars, self.options)
+    def flattened(self, opens: Callable[[Node], bool]) -> "Graph":
+        """A copy in which the calls that `opens` picks are inlined."""
+        equations = (equation for node in self for equation in node.inlined(opens))
+        return Graph(equations, list(self.outputs), self.options)
+
+    def evaluate(self, atom: Any, values: dict[Var, Any], **changes: Any) -> Any:
+        """Traces a variable from earlier ones, with `changes` to any pairs."""
+        if not isinstance(atom, Var):
+            return atom.val
+        if atom not in values:
+            node = self._producers[atom]
+            params = (
+                node.params | changes if isinstance(node, linear.Dense) else node.params
+            )
+            operands = [self.evaluate(x, values, **changes) for x in node.inputs]
+            results = jax.tree.leaves(node.primitive.bind(*operands, **params))
+            values |= zip(node.outputs, results, strict=True)
+        return values[atom]
 
     def producer(self, atom: Any, near: Node | None = None) -> Node | None:
         """What defines a variable, unless a barrier parts that from `near`."""

@@ -1,13 +1,14 @@
 """One equation of a program, as a node of its graph."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import DropVar, JaxprEqn, Var, jaxprs_in_params, primitives
 
 from jax_cutensor import _compat
+from jax_cutensor._primitive.overwriting import called_jaxpr
 
 # A tensor is small beside one that has this many times its entries.
 SMALLNESS = 16
@@ -78,9 +79,34 @@ class Node:
         }
         ends: list[Any] = [*jaxpr.invars, *jaxpr.outvars]
         renamed |= zip(ends, [*inputs, *outputs], strict=True)
-        return [self.adopted(equation, renamed) for equation in jaxpr.eqns]
+        return [self._adopted(equation, renamed) for equation in jaxpr.eqns]
 
-    def adopted(self, equation: JaxprEqn, renamed: Mapping[Var, Any]) -> JaxprEqn:
+    def inlined(self, opens: Callable[["Node"], bool]) -> Iterator[JaxprEqn]:
+        """Its equation, or those within it if it is a call that `opens` picks."""
+        if not (body := called_jaxpr(self.equation)) or not opens(self):
+            yield self.equation
+            return
+        inner = [*body.constvars, *(x for each in body.eqns for x in each.outvars)]
+        renamed: dict[Any, Any] = {x: Var(x.aval) for x in inner}
+        renamed |= zip(body.invars, self.inputs, strict=True)
+        made, copies = set(inner), []
+        for x, outer in zip(body.outvars, self.outputs, strict=True):
+            if isinstance(x, Var) and x in made and not isinstance(outer, DropVar):
+                renamed[x] = outer
+                made.remove(x)
+            elif hasattr(x.aval, "shape") and not isinstance(outer, DropVar):
+                copies.append(
+                    _same(renamed[x] if isinstance(x, Var) else x, outer, self)
+                )
+        if constants := getattr(self.params.get("jaxpr"), "consts", None):
+            with self.equation.ctx.manager:  # A call can hold them, as a graph cannot.
+                (call,) = jax.make_jaxpr(jax.jit(lambda: list(constants)))().eqns
+            yield call.replace(outvars=[renamed[x] for x in body.constvars])
+        for equation in body.eqns:
+            yield from Node(self._adopted(equation, renamed)).inlined(opens)
+        yield from copies
+
+    def _adopted(self, equation: JaxprEqn, renamed: Mapping[Var, Any]) -> JaxprEqn:
         """An equation with other variables, and this node's line and named scopes."""
         source = self.equation.source_info
         scopes = source.name_stack + equation.source_info.name_stack
@@ -90,6 +116,19 @@ class Node:
             source_info=source.replace(name_stack=scopes),
         )
         return copy
+
+
+def _same(old: Any, new: Var, like: Node) -> JaxprEqn:
+    """A reshape that changes nothing."""
+    params = {"new_sizes": old.aval.shape, "dimensions": None, "sharding": None}
+    same: JaxprEqn = like.equation.replace(
+        primitive=primitives.reshape_p,
+        invars=[old],
+        outvars=[new],
+        params=params,
+        effects=set(),
+    )
+    return same
 
 
 def variables(atoms: Iterable[Any]) -> list[Var]:

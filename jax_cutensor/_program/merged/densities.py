@@ -121,7 +121,7 @@ class Densities:
         def apart(states: _Arrays, operators: _Arrays) -> list[jax.Array]:
             results, left = [], iter(operators)
             for each in observables:
-                alone = jax.checkpoint(functools.partial(self._trace_alone, each))
+                alone = jax.checkpoint(functools.partial(_trace_alone, graph, each))
                 result = alone(states, list(islice(left, len(each.links))))
                 # One at a time, since memory is set aside even if this never runs.
                 result, states = lax.optimization_barrier((result, states))
@@ -234,27 +234,17 @@ class Densities:
             densities += [density] * len(each.members)
         return densities
 
-    def _trace_alone(
-        self, observable: Observable, states: _Arrays, operators: _Arrays
-    ) -> jax.Array:
-        """The observable's own pairs, in their order."""
-        modes, options = self._modes, observable.node.params["options"]
-        if (
-            options.route == "auto"
-        ):  # They will most likely never run, so none is tuned.
-            options = dataclasses.replace(options, route="xla")
-        contract = functools.partial(observable.node.contract, options=options)
-        arrays, tensors = list(states), list(map(modes.tensor, observable.states))
-        left = iter(operators)
-        for side, links in enumerate(observable.sides):
-            for link in links:
-                operator, out = modes.tensor(link.operator), link.result.modes
-                pair = new_pair(operator, tensors[side], modes.finest(out), self._like)
-                arrays[side] = contract(pair, next(left), arrays[side])
-                tensors[side] = pair.out
-        out = modes.finest(observable.result.modes)
-        pair = new_pair(tensors[0], tensors[1], out, self._like)
-        return _as_result(contract(pair, arrays[0], arrays[1]), observable)
+
+def _trace_alone(
+    graph: Graph, observable: Observable, states: _Arrays, operators: _Arrays
+) -> Any:
+    """The observable's own nodes. They will most likely never run, so none is tuned."""
+    options = observable.node.params["options"]
+    if options.route == "auto":
+        options = dataclasses.replace(options, route="xla")
+    inputs = *observable.states, *(link.operator for link in observable.links)
+    values = dict(zip((x.atom for x in inputs), (*states, *operators), strict=True))
+    return graph.evaluate(observable.result.atom, values, options=options)
 
 
 def _density_modes(ket: str, bra: str, fates: _Fates) -> str:

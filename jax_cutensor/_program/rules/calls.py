@@ -1,11 +1,11 @@
 """Lets rules see into `jit`s that only contract, such as one that applies a gate."""
 
+import functools
 import weakref
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-from jax.extend.core import DropVar, JaxprEqn, Var, primitives
+from jax.extend.core import Var, primitives
 
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense, View
@@ -25,9 +25,10 @@ _inlined: weakref.WeakKeyDictionary[Node, _Inlined] = weakref.WeakKeyDictionary(
 
 
 def inline(call: Node, graph: Graph) -> None:
-    if _only_contracts(call, graph):
+    opens = functools.partial(_only_contracts, graph=graph)
+    if opens(call):
         arguments = list(filter(graph.producer, call.inputs))
-        first, *others = graph.replace(call, _flattened(call, graph))
+        first, *others = graph.replace(call, call.inlined(opens))
         _inlined[first] = _Inlined(call, others, arguments)
 
 
@@ -44,30 +45,12 @@ def restore(first: Node, graph: Graph) -> None:
         graph.replace(first, [call.equation], *others)
 
 
-def _flattened(call: Node, graph: Graph) -> Iterator[JaxprEqn]:
-    closed = call.params["jaxpr"]
-    body = closed.jaxpr
-    inner = [*body.constvars, *(x for each in body.eqns for x in each.outvars)]
-    renamed: dict[Var, Any] = {x: Var(x.aval) for x in inner}
-    renamed |= zip(body.invars, call.inputs, strict=True)
-    # The body may read a result that the caller drops.
-    results = zip(body.outvars, call.outputs, strict=True)
-    renamed |= {x: outer for x, outer in results if not isinstance(outer, DropVar)}
-    if closed.consts:  # A list of equations cannot hold them, but a call can.
-        with call.equation.ctx.manager:
-            (constants,) = jax.make_jaxpr(jax.jit(lambda: list(closed.consts)))().eqns
-        yield constants.replace(outvars=[renamed[x] for x in body.constvars])
-    for node in (Node(call.adopted(equation, renamed)) for equation in body.eqns):
-        is_flattened = _only_contracts(node, graph)
-        yield from _flattened(node, graph) if is_flattened else [node.equation]
-
-
 def _only_contracts(call: Node, graph: Graph) -> bool:
     """Whether the call is a plain `jit` whose large tensors are pairs or views."""
     if call.primitive is not primitives.jit_p or not _has_no_settings(call):
         return False
     jaxpr = call.params["jaxpr"].jaxpr
-    body = list(graph.within(jaxpr))
+    body = list(Graph(jaxpr.eqns, jaxpr.outvars, graph.options))
     results = {*variables(jaxpr.outvars)} - {*jaxpr.invars, *jaxpr.constvars}
     if len(results) < len(jaxpr.outvars) or not all(x.is_whole for x in body):
         return False

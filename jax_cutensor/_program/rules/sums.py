@@ -22,11 +22,15 @@ from jax_cutensor._primitive.adding import contract_add_p
 from jax_cutensor._primitive.overwriting import shares_memory
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense, Diagonal, Sum
-from jax_cutensor._program.node import SMALLNESS, Node
-from jax_cutensor._program.rules.storage import stored_variables
+from jax_cutensor._program.node import SMALLNESS, Node, variables
 
 # XLA adds a smaller product in the time of a launch, which other work may share.
 _LEAST_BYTES = 100_000
+# XLA fuses nothing into these or out of them.
+_OPAQUE = {
+    *("scan", "while", "cond", "optimization_barrier", "ffi_call", "fft"),
+    *("cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"),
+}
 
 
 class _Multiple(NamedTuple):
@@ -82,7 +86,7 @@ def _fusions(graph: Graph) -> dict[Node, _Fusion]:
     if not any(map(_may_add, graph)):
         return {}
     # Each sum of a chain is the next one's addend, so they stand or fall together.
-    stored, possible = stored_variables(graph), {}
+    stored, possible = _stored(graph.flattened(lambda _: True)), {}
     addends = set(stored)
     for node in graph:
         if isinstance(node, Sum) and (found := list(_readings(node, graph, addends))):
@@ -95,6 +99,24 @@ def _fusions(graph: Graph) -> dict[Node, _Fusion]:
             chosen[node] = fusion
             stored.add(fusion.addend.source)
     return chosen
+
+
+def _stored(graph: Graph) -> set[Var]:
+    """The variables that XLA is sure to hold in memory. It may fuse any other."""
+    stored = {
+        x for node in graph for x in variables(node.inputs) if not graph.producer(x)
+    }
+    stored |= graph.outputs
+    for node in graph:
+        # XLA makes a loop of any pair but a matrix product.
+        is_product = isinstance(node, Dense) and node.pair.is_matrix_product
+        if is_product or node.name in _OPAQUE:
+            stored.update(variables(node.inputs), node.outputs)
+    reshapes = [node for node in graph if shares_memory(node.equation)]
+    for node in [*reversed(reshapes), *reshapes]:
+        if stored.intersection(ends := variables([*node.inputs, node.output])):
+            stored.update(ends)
+    return stored
 
 
 def _may_add(node: Node | None) -> TypeGuard[Dense]:
