@@ -21,18 +21,35 @@ from benchmarks.workloads import Program, Wrap, unchanged
 SIZES = ("tiny", "mid", "gpu")
 
 
-def _normal(*shape: int) -> jax.Array:
+def normal(*shape: int) -> jax.Array:
     return jnp.asarray(np.random.default_rng(shape).standard_normal(shape))
+
+
+def import_tensorcircuit(dtype: str) -> Any:
+    jax.config.update("jax_enable_x64", dtype == "complex128")
+    import tensorcircuit
+
+    tensorcircuit.set_backend("jax")
+    tensorcircuit.set_dtype(dtype)
+    return tensorcircuit
+
+
+def import_pennylane() -> Any:
+    jax.config.update("jax_enable_x64", True)
+    # PennyLane 0.45 calls this function, which JAX 0.11 no longer has.
+    vars(jax.core).setdefault(
+        "is_concrete", lambda x: not isinstance(x, jax.core.Tracer)
+    )
+    with warnings.catch_warnings(action="ignore"):
+        import pennylane
+
+    return pennylane
 
 
 def tensorcircuit_vqe(size: str, wrap: Wrap = unchanged) -> Program:
     """The transverse-field Ising energy of a layered circuit, and its gradient."""
     qubits, layers = {"tiny": (4, 1), "mid": (20, 3), "gpu": (25, 2)}[size]
-    jax.config.update("jax_enable_x64", False)
-    import tensorcircuit
-
-    tensorcircuit.set_backend("jax")
-    tensorcircuit.set_dtype("complex64")
+    tensorcircuit = import_tensorcircuit("complex64")
     sites, bonds = range(qubits), [(site, site + 1) for site in range(qubits - 1)]
 
     def energy(angles: jax.Array) -> Any:
@@ -48,7 +65,7 @@ def tensorcircuit_vqe(size: str, wrap: Wrap = unchanged) -> Program:
         field = sum(circuit.expectation_ps(x=[site]) for site in sites)
         return jnp.real(coupling - field)
 
-    return jax.value_and_grad(wrap(energy)), (_normal(2 * layers, qubits),)
+    return jax.value_and_grad(wrap(energy)), (normal(2 * layers, qubits),)
 
 
 def tensorcircuit_mps(size: str, wrap: Wrap = unchanged) -> Program:
@@ -56,11 +73,7 @@ def tensorcircuit_mps(size: str, wrap: Wrap = unchanged) -> Program:
     qubits, layers, bond = {"tiny": (4, 2, 2), "mid": (20, 4, 16), "gpu": (40, 5, 32)}[
         size
     ]
-    jax.config.update("jax_enable_x64", True)
-    import tensorcircuit
-
-    tensorcircuit.set_backend("jax")
-    tensorcircuit.set_dtype("complex128")
+    tensorcircuit = import_tensorcircuit("complex128")
 
     swap = np.eye(4)[[0, 2, 1, 3]]
 
@@ -74,18 +87,12 @@ def tensorcircuit_mps(size: str, wrap: Wrap = unchanged) -> Program:
                 circuit.exp1(site, site + 1, theta=angle, unitary=swap)
         return jnp.real(circuit.expectation_ps(z=[qubits // 2 - 1, qubits // 2]))
 
-    return jax.value_and_grad(wrap(correlation)), (_normal(2 * layers, qubits),)
+    return jax.value_and_grad(wrap(correlation)), (normal(2 * layers, qubits),)
 
 
 def _pennylane_circuit(qubits: int) -> Any:
     """Entangling layers on `default.qubit`, after an embedding of any features."""
-    jax.config.update("jax_enable_x64", True)
-    # PennyLane 0.45 calls this function, which JAX 0.11 no longer has.
-    vars(jax.core).setdefault(
-        "is_concrete", lambda x: not isinstance(x, jax.core.Tracer)
-    )
-    with warnings.catch_warnings(action="ignore"):
-        import pennylane
+    pennylane = import_pennylane()
 
     def circuit(weights: jax.Array, features: jax.Array | None = None) -> Any:
         if features is not None:
@@ -101,7 +108,7 @@ def pennylane_vqe(size: str, wrap: Wrap = unchanged) -> Program:
     """A correlation after one entangling layer, and its gradient, in complex128."""
     qubits = {"tiny": 4, "mid": 20, "gpu": 23}[size]
     circuit = _pennylane_circuit(qubits)
-    return jax.value_and_grad(wrap(circuit)), (_normal(1, qubits, 3),)
+    return jax.value_and_grad(wrap(circuit)), (normal(1, qubits, 3),)
 
 
 def pennylane_classifier(size: str, wrap: Wrap = unchanged) -> Program:
@@ -113,7 +120,7 @@ def pennylane_classifier(size: str, wrap: Wrap = unchanged) -> Program:
     def loss(weights: jax.Array, features: jax.Array) -> jax.Array:
         return jnp.mean((circuit(weights, features) - 1) ** 2)
 
-    arguments = _normal(layers, qubits, 3), _normal(samples, qubits)
+    arguments = normal(layers, qubits, 3), normal(samples, qubits)
     return jax.value_and_grad(wrap(loss)), arguments
 
 

@@ -21,11 +21,19 @@ import jax.numpy as jnp
 from jax.experimental import serialize_executable
 
 import jax_cutensor
-from benchmarks import agreement, libraries, report, tensor_networks, timing, workloads
+from benchmarks import (
+    agreement,
+    circuits,
+    libraries,
+    report,
+    tensor_networks,
+    timing,
+    workloads,
+)
 from jax_cutensor import _shim
 
 # These are written only in plain JAX.
-PLAIN = libraries.PROGRAMS | tensor_networks.PROGRAMS
+PLAIN = libraries.PROGRAMS | circuits.PROGRAMS | tensor_networks.PROGRAMS
 
 
 class Way(NamedTuple):

@@ -2,17 +2,28 @@
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Primitive, Var
 
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._options import Options
 from jax_cutensor._program import linear
+from jax_cutensor._program.constants import (
+    Constant,
+    can_compute,
+    computed,
+    constants_of,
+    is_small,
+    on_the_host,
+)
 from jax_cutensor._program.node import Node, donates, variables
+from jax_cutensor._program.opaque import without_derivative
 
 T = TypeVar("T")
 
@@ -31,11 +42,22 @@ class Rule(NamedTuple):
 
 
 class Graph:
-    """The nodes of one jaxpr, in order, and which defines or reads each variable."""
+    """The nodes of one jaxpr, in order, and which defines or reads each variable.
+
+    Attributes:
+      constants: the jaxpr's small constants that are not traced.
+    """
 
     def __init__(
-        self, equations: Iterable[JaxprEqn], outputs: Sequence[Any], options: Options
+        self,
+        equations: Iterable[JaxprEqn],
+        outputs: Sequence[Any],
+        options: Options,
+        constants: Mapping[Var, Any] | None = None,
     ) -> None:
+        self.constants = dict(constants or {})
+        self._values: dict[Var, np.ndarray | None] = {}
+        self._holders: dict[Constant, Var] = {}
         self.outputs, self.options = set(variables(outputs)), options
         self._nodes: dict[Node, None] = {}
         self._producers: dict[Var, Node] = {}
@@ -70,7 +92,9 @@ class Graph:
     def evaluate(self, atom: Any, values: dict[Var, Any], **changes: Any) -> Any:
         """Traces a variable from earlier ones, with `changes` to any pairs."""
         if not isinstance(atom, Var):
-            return atom.val
+            return jnp.asarray(
+                atom.val, None if atom.aval.weak_type else atom.aval.dtype
+            )
         if atom not in values:
             node = self._producers[atom]
             params = (
@@ -81,15 +105,91 @@ class Graph:
             values |= zip(node.outputs, results, strict=True)
         return values[atom]
 
+    def constant(self, atom: Any) -> np.ndarray | None:
+        """The value of a small array, if it is known before the program runs."""
+        if not isinstance(atom, Var):
+            return np.asarray(atom.val, atom.aval.dtype)
+        if atom not in self._values:
+            self._values[atom] = None
+            if atom in self.constants:
+                self._values[atom] = on_the_host(self.constants[atom], atom.aval)
+            elif (node := self.producer(atom)) and is_small(node):
+                self._values |= zip(node.outputs, self._computed(node), strict=False)
+        return self._values[atom]
+
+    def _computed(self, node: Node) -> Sequence[np.ndarray | None]:
+        if isinstance(function := node.params.get("function"), Constant):
+            return [function.array]
+        if not (can_compute(node) or node.name == "jit"):
+            return ()
+        values = []
+        for atom in node.inputs:
+            if (value := self.constant(atom)) is None:
+                return ()
+            values.append(value)
+        if node.name != "jit":
+            return computed(node, *values)
+        body, given = node.params["jaxpr"].jaxpr, constants_of(node.params["jaxpr"])
+        given |= zip(body.invars, values, strict=True)
+        inner = Graph(body.eqns, body.outvars, self.options, given)
+        return list(map(inner.constant, body.outvars))
+
+    def traced(
+        self,
+        like: Node,
+        function: Callable[[Callable[[Any], Any]], Sequence[jax.Array]],
+        inputs: Iterable[Any],
+        outputs: Sequence[Var],
+    ) -> list[JaxprEqn]:
+        """The equations with which `function` defines `outputs`, in a node's place.
+
+        It is given a function from each of `inputs` to its array. A `shard_map` that
+        typed the node is no longer active, so the new variables are told which mesh
+        axes they vary over. That would be wrong for a constant, so there it may use none.
+        """
+        inputs = list(dict.fromkeys(variables(inputs)))
+
+        def with_own_results(*arrays: jax.Array) -> list[jax.Array]:
+            values = dict(zip(inputs, arrays, strict=True))
+            results, taken = [], set(map(id, arrays))
+            for result in function(functools.partial(self.evaluate, values=values)):
+                is_own = isinstance(result, jax.core.Tracer) and id(result) not in taken
+                results.append(result if is_own else jnp.asarray(result).copy())
+                taken.add(id(result))
+            return results
+
+        with like.equation.ctx.manager:
+            closed = jax.make_jaxpr(with_own_results)(*(x.aval for x in inputs))
+        jaxpr, varying = closed.jaxpr, like.output.aval.manual_axis_type
+        renamed = {
+            x: Var(x.aval.update(manual_axis_type=varying))
+            for equation in jaxpr.eqns
+            for x in equation.outvars
+        }
+        holders = [self._holder(np.asarray(x), like) for x in closed.consts]
+        ends: list[Any] = [*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars]
+        renamed |= zip(ends, [*holders, *inputs, *outputs], strict=True)
+        return [like.adopted(equation, renamed) for equation in jaxpr.eqns]
+
+    def _holder(self, array: np.ndarray, like: Node) -> Var:
+        """The variable of a new constant, which equal ones share."""
+        constant = Constant.of(array)
+        if not self.producer(self._holders.get(constant)):
+            with like.equation.ctx.manager:
+                (made,) = jax.make_jaxpr(lambda: without_derivative(constant))().eqns
+            node = self._add(made, like.place, like.donations, like.barriers)
+            self._holders[constant] = node.output
+        return self._holders[constant]
+
     def producer(self, atom: Any, near: Node | None = None) -> Node | None:
         """What defines a variable, unless a barrier parts that from `near`."""
         node = self._producers.get(atom) if isinstance(atom, Var) else None
         return node if node and (near is None or _may_meet(node, near)) else None
 
-    def private_producer(self, atom: Any, near: Node) -> Node | None:
-        """The producer of a variable that need not exist once its reader is gone."""
-        node = self.producer(atom, near)
-        return node if node and self.sole_reader(atom, near) else None
+    def is_read_only_by(self, atom: Any, nodes: Collection[Node]) -> bool:
+        """Whether a variable need not exist once these nodes are gone."""
+        is_inner = isinstance(atom, Var) and atom not in self.outputs
+        return is_inner and all(reader in nodes for reader in self._readers[atom])
 
     def readers(self, variable: Var) -> list[Node]:
         return list(self._readers[variable])

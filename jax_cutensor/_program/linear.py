@@ -6,7 +6,7 @@ Rules ask for these kinds, and not for JAX's primitives. `modes.py` names their 
 import cmath
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -15,13 +15,18 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jax.sharding import NamedSharding
 from opt_einsum import get_symbol
 
-from jax_cutensor import _dtypes, _precision
-from jax_cutensor._pair import Pair
+from jax_cutensor import _cost, _dtypes, _precision
+from jax_cutensor._hardware import Hardware
+from jax_cutensor._options import Options
+from jax_cutensor._pair import Pair, Subscripts
 from jax_cutensor._primitive.adding import contract_add_p
 from jax_cutensor._primitive.definition import contract_p, contract_pair, to_pair
 from jax_cutensor._primitive.overwriting import shares_memory
 from jax_cutensor._program.node import Node
+from jax_cutensor._spelling import Spelling
 
+# It gives the array of a variable or a literal.
+ValueOf: TypeAlias = Callable[[Any], Any]
 _Producer: TypeAlias = Callable[[Any], Node | None]
 
 
@@ -74,7 +79,28 @@ class Sum(Node):
 
 
 class Dense(Node):
-    """A pair, which may also add its product to a third operand."""
+    """A pair, which may also add its product to a third operand.
+
+    Attributes:
+      anchor: the node of the graph that gives its result. That is itself, unless the
+        pair is only a reading of other nodes.
+      is_exact: whether those nodes round nothing to TF32.
+      mixes: whether an entry of its result is a sum.
+    """
+
+    mixes = True
+
+    def __init__(self, equation: JaxprEqn, anchor: Node | None = None) -> None:
+        super().__init__(equation)
+        self._anchor, self.is_exact = anchor, anchor is not None
+
+    @property
+    def anchor(self) -> Node:
+        return self._anchor or self
+
+    def written_ms(self, hardware: Hardware) -> float:
+        """Its time as the program has it."""
+        return _cost.pair_ms(self.pair, hardware)
 
     @functools.cached_property
     def pair(self) -> Pair:
@@ -85,7 +111,7 @@ class Dense(Node):
     def settings(self) -> tuple[Any, ...]:
         """What all the pairs that are merged must share."""
         width = _dtypes.real_part(self.params["dtype"])
-        return width, self.params["precision"], self.params["options"]
+        return width, self.params["options"], self.params["precision"]
 
     @property
     def adds(self) -> bool:
@@ -127,6 +153,35 @@ class Dense(Node):
         }
         lhs, rhs = lax.reshape(lhs, pair.lhs.shape), lax.reshape(rhs, pair.rhs.shape)
         return contract_pair(lhs, rhs, **self.params | own | changes)
+
+
+def pair_equation(
+    like: Node,
+    atoms: Sequence[Any],
+    subscripts: Subscripts,
+    options: Options,
+    **changes: Any,
+) -> JaxprEqn:
+    """A pair of two operands and a result, at full precision but for `changes`."""
+    result = atoms[2].aval
+    mesh, spec = result.sharding.mesh, result.sharding.spec
+    params = {
+        "subscripts": subscripts,
+        "conjugate": (False, False),
+        "dtype": result.dtype,
+        "precision": "highest",
+        "spelling": changes.get("spelling") or Spelling.of_einsum(*subscripts),
+        "options": options,
+        "out_sharding": NamedSharding(mesh, spec) if mesh.explicit_axes else None,
+        "merged": 1,
+    }
+    pair: JaxprEqn = like.equation.replace(
+        primitive=contract_p,
+        invars=[*atoms[:2]],
+        outvars=[atoms[2]],
+        params=params | changes,
+    )
+    return pair
 
 
 def read(equation: JaxprEqn, producer: _Producer) -> Node:

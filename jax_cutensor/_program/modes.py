@@ -90,19 +90,18 @@ class Modes:
         )
 
     def views_before(
-        self, x: Named, graph: Graph, near: Node, is_private: bool = False
+        self, x: Named, graph: Graph, near: Node
     ) -> Iterator[tuple[View, Named]]:
         """The views that lead to `x` while they are aligned, with their operands."""
-        producer = graph.private_producer if is_private else graph.producer
         with contextlib.suppress(MisalignedError):
-            while isinstance(view := producer(x.atom, near), View) and view.is_whole:
+            while (
+                isinstance(view := graph.producer(x.atom, near), View) and view.is_whole
+            ):
                 yield view, (x := self.before(view, x))
 
-    def source(
-        self, x: Named, graph: Graph, near: Node, is_private: bool = False
-    ) -> Named:
+    def source(self, x: Named, graph: Graph, near: Node) -> Named:
         """The tensor before all those views."""
-        return [x, *(y for _, y in self.views_before(x, graph, near, is_private))][-1]
+        return [x, *(y for _, y in self.views_before(x, graph, near))][-1]
 
     def operands(self, pair: Dense, result: Named) -> tuple[Named, Named]:
         lhs, rhs = pair.inputs

@@ -1,7 +1,7 @@
 """One equation of a program, as a node of its graph."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -50,37 +50,6 @@ class Node:
             map(_is_whole, self.types)
         )
 
-    def traced(
-        self,
-        function: Callable[..., Sequence[jax.Array]],
-        inputs: Sequence[Any],
-        outputs: Sequence[Var],
-    ) -> list[JaxprEqn]:
-        """The equations with which `function` defines `outputs`, in this node's place.
-
-        A `shard_map` that typed the node is no longer active, so the new variables are
-        told which mesh axes they vary over. That would be wrong for a constant, so the
-        function must use none.
-        """
-
-        def with_own_results(*arrays: jax.Array) -> list[jax.Array]:
-            results, taken = [], set(map(id, arrays))
-            for result in function(*arrays):
-                results.append(result.copy() if id(result) in taken else result)
-                taken.add(id(result))
-            return results
-
-        with self.equation.ctx.manager:
-            jaxpr = jax.make_jaxpr(with_own_results)(*(x.aval for x in inputs)).jaxpr
-        renamed = {
-            x: Var(x.aval.update(manual_axis_type=self.output.aval.manual_axis_type))
-            for equation in jaxpr.eqns
-            for x in equation.outvars
-        }
-        ends: list[Any] = [*jaxpr.invars, *jaxpr.outvars]
-        renamed |= zip(ends, [*inputs, *outputs], strict=True)
-        return [self._adopted(equation, renamed) for equation in jaxpr.eqns]
-
     def inlined(self, opens: Callable[["Node"], bool]) -> Iterator[JaxprEqn]:
         """Its equation, or those within it if it is a call that `opens` picks."""
         if not (body := called_jaxpr(self.equation)) or not opens(self):
@@ -103,10 +72,10 @@ class Node:
                 (call,) = jax.make_jaxpr(jax.jit(lambda: list(constants)))().eqns
             yield call.replace(outvars=[renamed[x] for x in body.constvars])
         for equation in body.eqns:
-            yield from Node(self._adopted(equation, renamed)).inlined(opens)
+            yield from Node(self.adopted(equation, renamed)).inlined(opens)
         yield from copies
 
-    def _adopted(self, equation: JaxprEqn, renamed: Mapping[Var, Any]) -> JaxprEqn:
+    def adopted(self, equation: JaxprEqn, renamed: Mapping[Var, Any]) -> JaxprEqn:
         """An equation with other variables, and this node's line and named scopes."""
         source = self.equation.source_info
         scopes = source.name_stack + equation.source_info.name_stack

@@ -20,6 +20,7 @@ from jax_cutensor._options import Options, current_options
 from jax_cutensor._primitive import solving
 from jax_cutensor._program import hijax
 from jax_cutensor._program.capture import capture
+from jax_cutensor._program.constants import constants_of
 from jax_cutensor._program.interception import called_by, intercepting
 from jax_cutensor._program.rules import optimise
 
@@ -62,14 +63,15 @@ def run_piecewise(options: Options | None, thunk: Callable[[], Any]) -> Any:
 
 
 def _rewrite_jaxpr(jaxpr: Any, options: Options) -> Any | None:
-    if not isinstance(jaxpr, Jaxpr):  # Older JAX wraps one to attach its constants.
-        inner = rewrite(jaxpr.jaxpr, options)
-        return None if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
-    equations = [_rewrite_parameters(equation, options) for equation in jaxpr.eqns]
-    equations = optimise(equations, jaxpr.outvars, options)
-    if _are_identical(equations, jaxpr.eqns):
+    constants, bare = constants_of(jaxpr), getattr(jaxpr, "jaxpr", jaxpr)
+    if bare is not jaxpr and not constants:  # Older JAX wraps one to attach those.
+        inner = rewrite(bare, options)
+        return None if inner is bare else jaxpr.replace(jaxpr=inner)
+    equations = [_rewrite_parameters(equation, options) for equation in bare.eqns]
+    equations = optimise(equations, bare.outvars, options, constants)
+    if _are_identical(equations, bare.eqns):
         return None
-    return jaxpr.replace(eqns=equations)
+    return _compat.with_equations(jaxpr, equations)
 
 
 def _rewrite_parameters(equation: JaxprEqn, options: Options) -> JaxprEqn:

@@ -28,7 +28,10 @@ class Program:
         self.operators = []
         self.psi = self._array(self.shape, self.is_complex and rng.random() < 0.8)
         self._body = self._block(depth=0)
-        self._observables = [self._observable() for _ in range(rng.integers(6))]
+        self._observables = [
+            self._pick(self._observable, self._measurement)()
+            for _ in range(rng.integers(7))
+        ]
         self._is_batched = rng.random() < 0.3
         self._axes = [rng.choice([None, 0, -1]) for _ in (self.psi, *self.operators)]
         self._axes[rng.integers(len(self._axes))] = 0
@@ -74,6 +77,7 @@ class Program:
 
     def _block(self, depth):
         plain = [self._gate] * 4 + [self._matmul, self._mpo, self._diagonal, self._view]
+        plain += [self._by_slices] * 3 + [self._broadcast, self._not_linear]
         nested = [self._sum, self._shared, self._scan, self._wrapped, self._feedback]
         statements = [
             self._pick(*nested)(depth + 1)
@@ -142,6 +146,70 @@ class Program:
         number = self._operator([self.shape[site] for site in sites], 1)
         return lambda psi, ops: jnp.einsum(ops[number], sites, psi, axes, axes)
 
+    def _by_slices(self):
+        """A map on one or two axes that is written without a dot, or round one."""
+        a, b = self.random.choice(len(self.shape), 2, replace=False).tolist()
+        m, n = self.shape[a], self.shape[b]
+        factor, matrix = self._operator((), 1), self._operator((n, n), n)
+        order, shift = self.random.permutation(m), int(self.random.integers(1, 4))
+        index, last = int(self.random.integers(m)), (slice(None),) * a
+
+        def controlled(change, psi, ops):
+            parts = list(jnp.unstack(psi, axis=a))
+            parts[index] = change(parts[index], ops)
+            return jnp.stack(parts, a)
+
+        def updated(change, psi, ops):
+            new = change(psi[*last, index], ops)
+            return psi.astype(new.dtype).at[*last, index].set(new)
+
+        def traced(ops):
+            return (abs(ops[factor]) * 8).astype(int) % m
+
+        target = b - (b > a)
+        change = self._pick(
+            lambda x, _: jnp.roll(x, shift, target),
+            lambda x, _: -jnp.flip(x, target),
+            lambda x, ops: x * ops[factor],
+            lambda x, ops: 0.6 * x + ops[factor] * jnp.flip(x, target),
+            lambda x, ops: jnp.moveaxis(
+                jnp.tensordot(ops[matrix], x, (1, target)), 0, target
+            ),
+        )
+        mask = (np.arange(m) == index).reshape(m, *[1] * (len(self.shape) - a - 1))
+        return self._pick(
+            *[functools.partial(form, change) for form in (controlled, updated)] * 3,
+            lambda psi, _: jnp.take(psi, order, a),
+            lambda psi, _: psi.at[*last, index].multiply(-0.5),
+            lambda psi, _: psi.at[*last, index].add(0.5 * psi[*last, 0]),
+            lambda psi, _: jnp.where(mask, jnp.flip(psi, b), psi),
+            lambda psi, _: jnp.concatenate(jnp.split(psi, [index], a)[::-1], a),
+            lambda psi, ops: jnp.roll(psi, traced(ops), a),
+            lambda psi, ops: psi.at[*last, traced(ops)].set(-psi[*last, traced(ops)]),
+        )
+
+    def _broadcast(self):
+        sites = self._sites()
+        shape = [n if site in sites else 1 for site, n in enumerate(self.shape)]
+        number = self._operator(shape, 1)
+        return self._pick(
+            lambda psi, ops: psi * ops[number],
+            lambda psi, ops: psi / (1 + abs(ops[number])),
+        )
+
+    def _not_linear(self):
+        """These look like gates."""
+        site, number = int(self.random.integers(len(self.shape))), self._operator((), 1)
+        first = (*[slice(None)] * site, 0)
+        return self._pick(
+            lambda psi, ops: jnp.flip(psi, site) + ops[number],
+            lambda psi, _: psi.at[first].set(1),
+            lambda psi, _: psi.at[first].set(psi[first].conj()),
+            lambda psi, _: psi.at[first].multiply(jnp.cos(abs(psi[first]) ** 2)),
+            lambda psi, _: jnp.flip(psi, site) * jnp.cos(psi.ravel()[3].real),
+            lambda psi, _: jnp.where(jnp.arange(psi.shape[-1]) > 0, psi, 0.5),
+        )
+
     def _view(self):
         """After a transpose, the shape need not have a part in common with the old."""
         order = self.random.permutation(len(self.shape))
@@ -188,7 +256,7 @@ class Program:
 
     def _observable(self):
         gates = [
-            self._pick(self._gate, self._diagonal)()
+            self._pick(self._gate, self._diagonal, self._by_slices, self._broadcast)()
             for _ in range(self._pick(0, 1, 1, 2))
         ]
         kept, diagonal = self._pick([], [], self._sites()), self._pick(False, True)
@@ -203,5 +271,29 @@ class Program:
             if not kept:
                 return jnp.vdot(bra, moved) / size
             return jnp.einsum(moved, rows, bra.conj(), columns, out) / size
+
+        return observe
+
+    def _measurement(self):
+        """Probabilities of some axes, perhaps after a constant unitary, or their mean."""
+        sites, size = sorted(self._sites()), math.prod(self.shape)
+        others = tuple(a for a in range(len(self.shape)) if a not in sites)
+        extents = [self.shape[site] for site in sites]
+        unitary = np.linalg.qr(self._array(2 * extents[:1], self.is_complex))[0]
+        signs = self.random.choice([-1, 1], math.prod(extents)).astype(self.width)
+        is_rotated, is_averaged = self.random.random(2) < 0.6
+        squared = self._pick(
+            lambda x: abs(x) ** 2,
+            lambda x: x.real**2 + x.imag**2,
+            lambda x: (x * x.conj()).real,
+        )
+
+        def observe(phi, *_):
+            if is_rotated:
+                phi = jnp.tensordot(unitary, phi, (1, sites[0]))
+                phi = jnp.moveaxis(phi, 0, sites[0])
+            p = squared(phi).sum(others)
+            # A mean may cancel, so the offset keeps its tolerance that of its terms.
+            return p.ravel() @ signs / size + 2 if is_averaged else p / size
 
         return observe

@@ -8,11 +8,14 @@ it would have cancelled first, and left only a small sum to round.
 import collections
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
+from jax_cutensor._program.graph import Graph
+from jax_cutensor._program.linear import ValueOf
 from jax_cutensor._program.merged.links import Link
 from jax_cutensor._program.modes import Modes
 from jax_cutensor._program.opaque import without_derivative
@@ -30,21 +33,36 @@ def act_apart(links: Sequence[Link], modes: Modes) -> bool:
     return all(uses[m] == 1 for link in links for m in "".join(_kinds(link, modes)[1:]))
 
 
-def cannot_cancel(
-    links: Sequence[Link], operators: Sequence[jax.Array], modes: Modes
-) -> jax.Array:
+def known_matrices(
+    links: Sequence[Link], graph: Graph, modes: Modes
+) -> list[np.ndarray] | None:
+    """Each operator as a stack of matrices, if all are known before the program runs."""
+    if any(graph.constant(x) is None for link in links for x in link.needs):
+        return None
+    return [_matrices(link, link.array(graph.constant), modes) for link in links]
+
+
+def are_unitary(matrices: Sequence[np.ndarray]) -> bool:
+    """Nothing can cancel in a product of these, even if they act in turn."""
+    squares = (x.conj().mT @ x for x in matrices)
+    return all(np.allclose(x, np.eye(x.shape[-1]), atol=1e-3) for x in squares)
+
+
+def cannot_cancel(links: Sequence[Link], value_of: ValueOf, modes: Modes) -> jax.Array:
     """Whether every operator has a moderate size, and nearly orthogonal columns.
 
-    Unitary and diagonal operators have such columns. The answer depends on no state,
-    so XLA works it out while it compiles if the operators are constants.
+    Unitary and diagonal operators have such columns. The answer depends on no state.
     """
-    matrices = []
-    for link, operator in zip(links, operators, strict=True):
-        tensor, kinds = modes.tensor(link.operator), _kinds(link, modes)
-        order = [tensor.modes.index(mode) for mode in "".join(kinds)]
-        shape = list(map(modes.size, kinds))
-        matrices.append(lax.reshape(lax.reshape(operator, tensor.shape), shape, order))
+    matrices = (_matrices(x, jnp.asarray(x.array(value_of)), modes) for x in links)
     return without_derivative(_are_all_safe, *matrices)[0]
+
+
+def _matrices(link: Link, operator: Any, modes: Modes) -> Any:
+    tensor, kinds = modes.tensor(link.operator), _kinds(link, modes)
+    order = [tensor.modes.index(mode) for mode in "".join(kinds)]
+    return (
+        operator.reshape(tensor.shape).transpose(order).reshape(*map(modes.size, kinds))
+    )
 
 
 def _kinds(link: Link, modes: Modes) -> tuple[str, str, str]:
@@ -67,14 +85,14 @@ def _are_all_safe(*matrices: jax.Array) -> list[jax.Array]:
     stacks = (
         jnp.concatenate(xs).reshape(-1, *shape) for (shape, _), xs in rows.items()
     )
-    return [functools.reduce(jnp.logical_and, map(_are_safe, stacks))]
+    return [functools.reduce(jnp.logical_and, map(are_safe, stacks))]
 
 
-def _are_safe(stack: jax.Array) -> jax.Array:
+def are_safe(stack: Any) -> Any:
     """Gershgorin's discs bound how far a sum of the columns can cancel."""
-    overlaps = abs(jnp.einsum("zra,zrb->zab", stack.conj(), stack, precision="highest"))
-    squares = jnp.sum(abs(stack) ** 2, axis=1)
-    are_apart = jnp.sum(overlaps, axis=2) <= (1 + _MOST_OVERLAP) * squares
-    peaks = jnp.max(abs(stack), axis=(1, 2))
+    overlaps = abs((stack.conj()[..., None] * stack[..., None, :]).sum(1))
+    squares = (abs(stack) ** 2).sum(1)
+    are_apart = overlaps.sum(2) <= (1 + _MOST_OVERLAP) * squares
+    peaks = abs(stack).max((1, 2))
     are_moderate = (peaks == 0) | ((peaks > 1 / _MOST_SCALE) & (peaks < _MOST_SCALE))
-    return jnp.all(are_apart) & jnp.all(are_moderate)
+    return are_apart.all() & are_moderate.all()

@@ -13,13 +13,14 @@ from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-from jax_cutensor import _cost
+from jax_cutensor import _cost, _dtypes
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._program.graph import Graph
-from jax_cutensor._program.linear import Dense
+from jax_cutensor._program.linear import Dense, ValueOf
 from jax_cutensor._program.merged import cancellation
 from jax_cutensor._program.merged.links import (
     Link,
@@ -28,19 +29,43 @@ from jax_cutensor._program.merged.links import (
 )
 from jax_cutensor._program.merged.small_products import SmallProducts
 from jax_cutensor._program.modes import MisalignedError, Modes, Named
-from jax_cutensor._program.node import SMALLNESS
+from jax_cutensor._program.node import SMALLNESS, variables
 
 # An observable joins a pass that it slows by less than this share of a pass of its own.
 _MOST_SLOWING = 0.3
+# Each observable reads the whole of its density matrix, so none grows past this size.
+_MOST_SHARED = 1 << 12
 
 
 class Observable(NamedTuple):
-    """Each of two `sides` applies operators to a state, and `node` contracts those."""
+    """Each of two `sides` applies operators to a state, and `node` contracts those.
+
+    Attributes:
+      unchecked: the links whose operators must be checked as the program runs.
+    """
 
     node: Dense
     states: Sequence[Named]
     sides: Sequence[Sequence[Link]]
     result: Named
+    unchecked: Sequence[Link] = ()
+
+    @classmethod
+    def of(
+        cls,
+        node: Dense,
+        operands: Sequence[Named],
+        sides: Sequence[Sequence[Link]],
+        result: Named,
+        graph: Graph,
+        modes: Modes,
+    ) -> "Observable":
+        states = []
+        for operand, side in zip(operands, sides, strict=True):
+            state = modes.source(side[0].state if side else operand, graph, node.anchor)
+            is_conjugate = state.conjugate and modes.tensor(state).is_complex
+            states.append(state._replace(conjugate=is_conjugate))
+        return cls(node, states, sides, result)
 
     @property
     def links(self) -> list[Link]:
@@ -99,48 +124,52 @@ class Densities:
         traces = SmallProducts(wide, self._modes.extents)
         for place, number in enumerate(numbers):
             traces.add([place], self._density(number, self._fates[number]))
-        endings = [self._ending(number) for number in numbers]
+        observables = [self._observables[number] for number in numbers]
+        links = [link for each in observables for link in each.links]
+        endings = self._endings(numbers)
 
         ms = sum(self._ms(each.fates) for each in passes)
-        ms += sum(each.estimate_ms(self._hardware) for each in (traces, *endings))
-        old = [pair for n in numbers for pair in self._observables[n].nodes]
+        ms += sum(each.estimate_ms(self._hardware) for each in (traces, endings))
+        old = [node for each in observables for node in each.nodes]
         if not is_worthwhile(ms, old, self._hardware):
             return
 
-        observables = [self._observables[number] for number in numbers]
-        links = [link for each in observables for link in each.links]
+        first = self._observables[min(numbers)]
+        needs = [x for link in links for x in link.needs]
+        inputs = [*dict.fromkeys(variables([*(x.atom for x in first.states), *needs]))]
+        unchecked = [link for each in observables for link in each.unchecked]
 
-        def shared(states: _Arrays, operators: _Arrays) -> list[jax.Array]:
+        def shared(*arrays: jax.Array) -> list[jax.Array]:
+            values = dict(zip(inputs, arrays, strict=True))
+            value_of = functools.partial(graph.evaluate, values=values)
+            states = [value_of(x.atom) for x in first.states]
             densities = traces.trace(self._trace_passes(passes, states))
-            left = iter(operators)
-            return [
-                _as_result(ending.trace([x, *islice(left, len(each.links))])[0], each)
-                for x, ending, each in zip(densities, endings, observables, strict=True)
-            ]
+            operators = (jnp.asarray(link.array(value_of)) for link in links)
+            results = endings.trace([*densities, *operators])
+            return list(map(_as_result, results, observables))
 
-        def apart(states: _Arrays, operators: _Arrays) -> list[jax.Array]:
-            results, left = [], iter(operators)
+        def apart(*arrays: jax.Array) -> list[jax.Array]:
+            results, states, others = [], arrays[:count], arrays[count:]
             for each in observables:
-                alone = jax.checkpoint(functools.partial(_trace_alone, graph, each))
-                result = alone(states, list(islice(left, len(each.links))))
+                alone = functools.partial(_trace_alone, graph, each, inputs)
+                result = jax.checkpoint(alone)(*states, *others)
                 # One at a time, since memory is set aside even if this never runs.
                 result, states = lax.optimization_barrier((result, states))
                 results.append(result)
             return results
 
-        def run(ket: jax.Array, bra: jax.Array, *operators: jax.Array) -> Any:
-            if not links:
-                return shared((ket, bra), operators)
-            is_safe = cancellation.cannot_cancel(links, operators, self._modes)
+        def run(value_of: ValueOf) -> Any:
+            if not unchecked:
+                return shared(*map(value_of, inputs))
+            is_safe = cancellation.cannot_cancel(unchecked, value_of, self._modes)
             # The usual branch would otherwise store zeros for the other one's states.
             fallback = jax.checkpoint(apart, prevent_cse=False)
             # `explain` knows this cond by its predicate, which comes from `opaque_p`.
-            return lax.cond(is_safe, shared, fallback, (ket, bra), operators)
+            return lax.cond(is_safe, shared, fallback, *map(value_of, inputs))
 
-        first = self._observables[min(numbers)]
-        inputs = [x.atom for x in (*first.states, *(link.operator for link in links))]
-        results = [each.result.atom for each in observables]
-        graph.replace(first.node, first.node.traced(run, inputs, results))
+        count = len({id(x.atom) for x in first.states})
+        anchor, results = first.node.anchor, [each.result.atom for each in observables]
+        graph.replace(anchor, graph.traced(anchor, run, inputs, results))
 
     def _common_shape(self) -> tuple[int, ...]:
         """Splits the states' modes until all agree, which takes two rounds."""
@@ -178,6 +207,7 @@ class Densities:
                 (self._ms(wider) - self._ms(each.fates), place, wider)
                 for place, each in enumerate(passes)
                 if self._is_small(wider := tuple(map(max, each.fates, fates)))
+                and (wider == each.fates or self._pair(wider).out.size <= _MOST_SHARED)
             ]
             slowing, place, wider = min(options, default=(math.inf, 0, fates))
             if slowing < _MOST_SLOWING * self._ms(fates):
@@ -212,14 +242,24 @@ class Densities:
         modes = _density_modes(ket.modes, bra.modes, fates)
         return dataclasses.replace(self._pair(fates).out, modes=modes)
 
-    def _ending(self, number: int) -> SmallProducts:
-        """Contracts an observable's own density matrix with its operators."""
-        modes, observable = self._modes, self._observables[number]
-        inputs = [self._density(number, self._fates[number])]
-        inputs += [modes.tensor(link.operator) for link in observable.links]
+    def _endings(self, numbers: Sequence[int]) -> SmallProducts:
+        """Contracts each observable's own density matrix with its operators."""
+        modes, observables = self._modes, [self._observables[n] for n in numbers]
+        inputs = [self._density(number, self._fates[number]) for number in numbers]
+        inputs += [modes.tensor(x.operator) for each in observables for x in each.links]
         products = SmallProducts(inputs, modes.extents)
-        products.add(range(len(inputs)), modes.tensor(observable.result))
+        operators = iter(range(len(numbers), len(inputs)))
+        for place, each in enumerate(observables):
+            members = [place, *islice(operators, len(each.links))]
+            products.add(members, self._result(each))
         return products
+
+    def _result(self, observable: Observable) -> Tensor:
+        """It is complex if any factor is, although a measurement takes its real part."""
+        parts = *observable.states, *(link.operator for link in observable.links)
+        result = self._modes.tensor(observable.result)
+        dtype = _dtypes.at_width(result.dtype, *(x.atom.aval.dtype for x in parts))
+        return dataclasses.replace(result, dtype=dtype)
 
     def _trace_passes(
         self, passes: Sequence[_Density], states: _Arrays
@@ -236,14 +276,13 @@ class Densities:
 
 
 def _trace_alone(
-    graph: Graph, observable: Observable, states: _Arrays, operators: _Arrays
+    graph: Graph, observable: Observable, inputs: Sequence[Any], *arrays: jax.Array
 ) -> Any:
     """The observable's own nodes. They will most likely never run, so none is tuned."""
     options = observable.node.params["options"]
     if options.route == "auto":
         options = dataclasses.replace(options, route="xla")
-    inputs = *observable.states, *(link.operator for link in observable.links)
-    values = dict(zip((x.atom for x in inputs), (*states, *operators), strict=True))
+    values = dict(zip(inputs, arrays, strict=True))
     return graph.evaluate(observable.result.atom, values, options=options)
 
 
@@ -255,4 +294,5 @@ def _density_modes(ket: str, bra: str, fates: _Fates) -> str:
 
 def _as_result(x: jax.Array, observable: Observable) -> jax.Array:
     like = observable.result.atom.aval
+    x = x if like.dtype.kind == "c" else x.real
     return lax.reshape(x.astype(like.dtype), like.shape)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from jax_cutensor import _cost, _dtypes
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Tensor
+from jax_cutensor._program.linear import Dense
 from jax_cutensor._program.merged.links import (
     Link,
     new_pair,
@@ -27,10 +28,15 @@ _MOST_IN_TURN = 16
 
 
 class Group(NamedTuple):
-    """Some of the links, by number, and the pair that applies their product."""
+    """Some of the links, by number, and the pair that applies their product.
+
+    Attributes:
+      like: the link whose precision the pair has, which is the least among them.
+    """
 
     members: tuple[int, ...]
     pair: Pair
+    like: Dense
 
 
 def groups(links: Sequence[Link], modes: Modes, hardware: Hardware) -> list[Group]:
@@ -48,27 +54,33 @@ class _Search:
         self._operators = [modes.tensor(link.operator) for link in links]
         self._results = [modes.finest(link.result.modes) for link in links]
         self._state = modes.tensor(links[0].state)
-        pairs = [link.node.pair for link in links]
-        self._like = pairs[-1]
-        self._alone_ms = [_cost.pair_ms(pair, hardware) for pair in pairs]
+        self._nodes = [link.node for link in links]
+        self._alone_ms = [node.written_ms(hardware) for node in self._nodes]
         # For each mode, how many of the operators left have it, and the result too.
         self._uses = collections.Counter(self._results[-1])
         self._uses.update(mode for each in self._operators for mode in each.modes)
-        self._successors = self._dependencies()
+        self._successors = self._dependencies(links)
         self._awaited = collections.Counter(n for ns in self._successors for n in ns)
         self.ready = {n for n in range(len(links)) if not self._awaited[n]}
         self._done, self._furthest = 0, -1
 
-    def _dependencies(self) -> list[set[int]]:
-        """For each operator, the ones that must follow it. Batch modes do not count."""
-        batch = set(self._state.modes) & set(self._results[-1])
+    def _dependencies(self, links: Sequence[Link]) -> list[set[int]]:
+        """For each operator, the ones that must follow it.
+
+        Those that are diagonal in a mode commute, between the operator that makes the
+        mode and the one that sums it.
+        """
         successors: list[set[int]] = [set() for _ in self._operators]
-        latest: dict[str, int] = {}
-        for number, operator in enumerate(self._operators):
-            for mode in set(operator.modes) - batch:
-                if mode in latest:
-                    successors[latest[mode]].add(number)
-                latest[mode] = number
+        users: dict[str, list[int]] = collections.defaultdict(list)
+        makers: dict[str, list[int]] = collections.defaultdict(list)
+        for number, link in enumerate(links):
+            state = self._modes.finest(link.state.modes)
+            for mode in self._operators[number].modes:
+                is_summed = mode not in self._results[number]
+                for earlier in (users if is_summed else makers)[mode]:
+                    successors[earlier].add(number)
+                users[mode].append(number)
+                makers[mode] += [number] * (mode not in state)
         return successors
 
     def take_group(self) -> Group:
@@ -172,6 +184,7 @@ class _Search:
         summed = (mode for mode in state.modes if mode not in layout)
         modes = "".join(mode for mode in (*layout, *summed) if used[mode])
         dtypes = (self._operators[number].dtype for number in members)
-        dtype = _dtypes.at_width(self._like.out.dtype, *dtypes)
+        like = min((self._nodes[n] for n in members), key=lambda node: node.is_exact)
+        dtype = _dtypes.at_width(like.pair.out.dtype, *dtypes)
         operator = Tensor(modes, self._modes.shape(modes), dtype)
-        return Group(members, new_pair(operator, state, layout, self._like))
+        return Group(members, new_pair(operator, state, layout, like.pair), like)

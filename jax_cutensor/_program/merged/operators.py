@@ -18,7 +18,7 @@ from jax_cutensor._program.merged.small_products import Batch, SmallProducts, St
 
 # A product can be far smaller than its factors suggest, so it is measured this often.
 _MOST_IN_TURN = 3
-_SCALINGS = ("balance", "bound")
+_SCALINGS = ("balance", "bound", "rebalance")
 
 
 class Operators(SmallProducts):
@@ -27,10 +27,10 @@ class Operators(SmallProducts):
     def __init__(self, inputs: Sequence[Tensor], extents: Mapping[str, int]) -> None:
         super().__init__(inputs, extents)
         self._most_factors = _MOST_IN_TURN
-        self._scales: dict[int, ranges.Scale] = {}
+        self._scales: dict[int, jax.Array] = {}
 
     @property
-    def scales(self) -> list[ranges.Scale]:
+    def scales(self) -> list[jax.Array]:
         """What `trace` divided out of each result."""
         return [self._scales[number] for number, _ in self._results]
 
@@ -87,7 +87,7 @@ class Operators(SmallProducts):
             product, count = self._multiply(product, factor, uses, dtype), count + 1
         return product
 
-    def _balance(self, number: int, dtype: DType, job: str = "balance") -> int:
+    def _balance(self, number: int, dtype: DType, job: str = "rebalance") -> int:
         modes = self._modes[number]
         return self._plan(job, (number,), (modes,), modes, dtype)
 
@@ -101,9 +101,9 @@ class Operators(SmallProducts):
         if batch.job in _SCALINGS:
             return self._take_balances(batch, steps, values)
         if batch.job == "multiply":
-            for step in steps:
-                lhs, rhs = (self._scales[number] for number in step.operands)
-                self._scales[step.result] = lhs.times(rhs)
+            self._note(
+                steps, lax.add(*(self._scales_of(steps, side) for side in (0, 1)))
+            )
         return super()._take(batch, steps, values)
 
     def _take_balances(
@@ -115,10 +115,14 @@ class Operators(SmallProducts):
             stack, scales = ranges.bounded(stack, _MOST_IN_TURN)
         else:
             stack, scales = ranges.balanced(stack, self._most_factors)
-        columns = (lax.split(column, [1] * len(steps)) for column in scales)
-        for step, *scale in zip(steps, *columns, strict=True):
-            if earlier := self._scales.get(step.operands[0]):
-                # The measured gain replaces the estimate from the factors.
-                scale = [lax.add(earlier.removed, part) for part in scale]
-            self._scales[step.result] = ranges.Scale(*scale)
+        if batch.job == "rebalance":
+            # The measured gain replaces the estimate from the factors.
+            scales = lax.add(scales, self._scales_of(steps, 0)[:, :1])
+        self._note(steps, scales)
         return stack
+
+    def _scales_of(self, steps: Sequence[Step], side: int) -> jax.Array:
+        return lax.stack([self._scales[step.operands[side]] for step in steps])
+
+    def _note(self, steps: Sequence[Step], scales: jax.Array) -> None:
+        self._scales |= zip((x.result for x in steps), lax.unstack(scales), strict=True)

@@ -5,13 +5,13 @@ can a state once its operators have changed places. So each product is built nea
 size, and what was divided out is then shared among the passes over the state.
 
 A *gain* is the binary exponent of an operator's largest entry. It estimates how many
-bits the operator adds to a state, and is seldom much too low.
+bits the operator adds to a state, and is seldom much too low. A *scale* is two numbers:
+the exponent that was divided out of a tensor, and its gain before that.
 """
 
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,22 +29,12 @@ _MOST_APPLIED = 1 / 2  # The gain of one pass, unless the whole chain needs more
 _MOST_STRAYING = 1 / 8  # How far a state may go beyond the chain's first and last.
 
 
-class Scale(NamedTuple):
-    """The exponent that was divided out of a tensor, and its gain before that."""
-
-    removed: jax.Array
-    gain: jax.Array
-
-    def times(self, other: "Scale") -> "Scale":
-        return Scale(*map(lax.add, self, other))
-
-
-def balanced(stack: jax.Array, factors: int) -> tuple[jax.Array, Scale]:
+def balanced(stack: jax.Array, factors: int) -> tuple[jax.Array, jax.Array]:
     """Scales each row as little as keeps a product of that many of them moderate."""
     return _within(_MOST_BUILT / factors, stack)
 
 
-def bounded(stack: jax.Array, factors: int) -> tuple[jax.Array, Scale]:
+def bounded(stack: jax.Array, factors: int) -> tuple[jax.Array, jax.Array]:
     """Scales each row as little as keeps a product of that many of them in range.
 
     Large operators may undo each other, and their product would vanish if each were
@@ -53,33 +43,29 @@ def bounded(stack: jax.Array, factors: int) -> tuple[jax.Array, Scale]:
     return _within(_MOST_PASSING / factors, stack)
 
 
-def restored(tensors: Sequence[jax.Array], scales: Sequence[Scale]) -> list[jax.Array]:
+def restored(
+    tensors: Sequence[jax.Array], scales: Sequence[jax.Array]
+) -> list[jax.Array]:
     """Balanced operators, rescaled so that applying them in turn gives the true result.
 
     A single pass cannot bear every gain, so one operator is followed by a number, which
     must multiply the state too.
     """
-    restore = functools.partial(_restore, jnp.finfo(tensors[0].dtype).dtype)
-    (stack,) = without_derivative(restore, *itertools.chain(*scales))
-    halves = lax.split(stack, [1] * len(stack))
+    restore = functools.partial(_restore, tuple(x.dtype for x in tensors))
+    halves = without_derivative(restore, lax.stack(scales))
     results = [
-        times(times(x, first), second)
+        lax.mul(lax.mul(x, first), second)
         for x, first, second in zip(tensors, halves[::2], halves[1::2], strict=False)
     ]
     return results if len(tensors) > 1 else [*results, lax.mul(*halves[2:])]
 
 
-def times(x: jax.Array, factor: jax.Array) -> jax.Array:
-    """Multiplies by a real number, which may have axes of size 1."""
-    return lax.mul(x, lax.reshape(factor.astype(x.dtype), ()))
-
-
-def _within(share: float, stack: jax.Array) -> tuple[jax.Array, Scale]:
+def _within(share: float, stack: jax.Array) -> tuple[jax.Array, jax.Array]:
     most = max(2, int(share * jnp.finfo(stack.dtype).maxexp))
     # XLA would otherwise build the operators twice, once only to measure them.
     stack = lax.optimization_barrier(stack)
-    factor, *scale = without_derivative(functools.partial(_balance, most), stack)
-    return lax.mul(stack, factor), Scale(*scale)
+    factor, scales = without_derivative(functools.partial(_balance, most), stack)
+    return lax.mul(stack, factor), scales
 
 
 def _balance(most: int, stack: jax.Array) -> list[jax.Array]:
@@ -93,19 +79,20 @@ def _balance(most: int, stack: jax.Array) -> list[jax.Array]:
     gains = jnp.where(is_normal, biased - (info.maxexp - 2), 0)
     removed = gains - jnp.clip(gains, -most, most)
     factors = _power_of_two(-removed, peaks.dtype).astype(stack.dtype)
-    return [factors[:, None], removed, gains]
+    return [factors[:, None], jnp.stack([removed, gains], 1)]
 
 
-def _restore(real: DType, *exponents: jax.Array) -> list[jax.Array]:
-    """Two factors for each pass's `Scale`, as their product might not be in range."""
-    if len(exponents) == 2:
-        exponents += (jnp.zeros_like(exponents[0]),) * 2
-    removed, gains = exponents[::2], exponents[1::2]
+def _restore(dtypes: Sequence[DType], scales: jax.Array) -> list[jax.Array]:
+    """Two factors for each pass's scale, as their product might not be in range."""
+    if len(scales) == 1:
+        scales, dtypes = jnp.pad(scales, [(0, 1), (0, 0)]), 2 * [*dtypes]
+    real, (removed, gains) = jnp.finfo(dtypes[0]).dtype, map(list, scales.T)
     wanted = _shared_out(gains, jnp.finfo(real).maxexp)
     shifts = [a - b + c for a, b, c in zip(removed, gains, wanted, strict=True)]
     halves = [half for x in shifts for half in (x >> 1, x - (x >> 1))]
     # Without the barrier, XLA would repeat all this for each operator.
-    return [lax.optimization_barrier(_power_of_two(jnp.concatenate(halves), real))]
+    factors = lax.optimization_barrier(_power_of_two(jnp.stack(halves), real))
+    return [x.astype(dtypes[n // 2]) for n, x in enumerate(lax.unstack(factors))]
 
 
 def _shared_out(gains: Sequence[jax.Array], largest: int) -> Iterator[jax.Array]:

@@ -6,9 +6,10 @@ it. A dot would cost several launches.
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import opt_einsum
@@ -46,6 +47,34 @@ class Batch(NamedTuple):
     dtype: DType
 
 
+class _Reading(NamedTuple):
+    """How an array is reshaped, transposed and conjugated."""
+
+    shape: list[int]
+    order: list[int]
+    is_conjugated: bool
+
+
+def stacked(arrays: Sequence[jax.Array]) -> jax.Array:
+    """One array is left as it is, as it is about to be reshaped anyway."""
+    return lax.stack(arrays) if arrays[1:] else arrays[0]
+
+
+def unstacked(stack: jax.Array) -> Sequence[jax.Array]:
+    return lax.unstack(stack) if len(stack) > 1 else [stack]
+
+
+def _wanted(batch: Batch, step: Step) -> list[tuple[int, str]]:
+    """Each operand of a step, with the order of modes in which it is read."""
+    kinds = step.kinds
+    if batch.job != "multiply":
+        return [(step.operands[0], "".join(kinds + kinds[2:]))]
+    return [
+        (x, kinds[0] + kinds[1 + side] + kinds[3])
+        for side, x in enumerate(step.operands)
+    ]
+
+
 class SmallProducts:
     """Plans first, so that the cost is known before anything is traced."""
 
@@ -81,15 +110,21 @@ class SmallProducts:
         )
 
     def trace(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        """The results that were asked for, in order."""
-        values = {
-            number: lax.conj(arrays[number]) if is_conjugated else arrays[number]
-            for number, is_conjugated in self._is_conjugated.items()
-        }
+        """The results that were asked for, in order, and in any shape."""
+        values = {number: arrays[number] for number in self._is_conjugated}
         for batch, steps in self._batches():
-            parts = lax.split(self._take(batch, steps, values), [1] * len(steps))
-            values |= zip((step.result for step in steps), parts, strict=True)
-        return [self._ordered(values[n], n, modes) for n, modes in self._results]
+            # Steps whose operands are read alike stand together, and share equations.
+            steps.sort(
+                key=lambda step: [self._reading(*x) for x in _wanted(batch, step)]
+            )
+            stack = self._take(batch, steps, values)
+            values |= zip(
+                (step.result for step in steps), unstacked(stack), strict=True
+            )
+        return [
+            self._ordered([values[n]], self._reading(n, modes))
+            for n, modes in self._results
+        ]
 
     def _launches(self, batch: Batch, steps: Sequence[Step]) -> int:
         """A stack takes a launch of its own."""
@@ -168,15 +203,28 @@ class SmallProducts:
     def _size(self, modes: str) -> int:
         return math.prod(self._extents[mode] for mode in modes)
 
-    def _ordered(self, x: jax.Array, number: int, wanted: str) -> jax.Array:
+    def _reading(self, number: int, wanted: str) -> _Reading:
         modes = self._modes[number]
-        x = lax.reshape(x, [self._extents[mode] for mode in modes])
         # A mode that is wanted twice is taken first from the left, then from the right.
         axes = [
             modes.rindex(mode) if mode in wanted[:place] else modes.index(mode)
             for place, mode in enumerate(wanted)
         ]
-        return lax.transpose(x, axes)
+        # Neighbours that stay neighbours count as one axis.
+        firsts = [n for before, n in itertools.pairwise([-2, *axes]) if n != before + 1]
+        cuts = [*sorted(firsts), len(modes)]
+        shape = [self._size(modes[a:b]) for a, b in itertools.pairwise(cuts)]
+        order = [cuts.index(n) for n in firsts]
+        return _Reading(shape, order, self._is_conjugated.get(number, False))
+
+    def _ordered(self, arrays: Sequence[jax.Array], reading: _Reading) -> jax.Array:
+        """The arrays in turn, each with its entries in the order that is wanted."""
+        shape, order, is_conjugated = reading
+        x = stacked(arrays)
+        if len(order) > 1:
+            x = lax.reshape(x, (len(arrays), *shape))
+            x = lax.transpose(x, [0, *(n + 1 for n in order)])
+        return lax.conj(x) if is_conjugated else x
 
     def _stack(
         self,
@@ -185,9 +233,15 @@ class SmallProducts:
         shape: Sequence[int],
         dtype: DType,
     ) -> jax.Array:
-        ordered = (self._ordered(values[n], n, modes) for n, modes in wanted)
-        rows = [lax.reshape(x.astype(dtype), (1, *shape)) for x in ordered]
-        return lax.concatenate(rows, 0)
+        def kind(item: tuple[int, str]) -> tuple[_Reading, Any, Any]:
+            return self._reading(*item), values[item[0]].shape, values[item[0]].dtype
+
+        parts = []
+        for (reading, *_), items in itertools.groupby(wanted, kind):
+            arrays = [values[number] for number, _ in items]
+            part = self._ordered(arrays, reading).astype(dtype)
+            parts.append(lax.reshape(part, (len(arrays), *shape)))
+        return lax.concatenate(parts, 0)
 
     def _take(
         self, batch: Batch, steps: Sequence[Step], values: Mapping[int, jax.Array]
@@ -200,19 +254,11 @@ class SmallProducts:
         self, batch: Batch, steps: Sequence[Step], values: Mapping[int, jax.Array]
     ) -> jax.Array:
         shared, rows, columns, terms = batch.sizes
+        sides = zip(*(_wanted(batch, step) for step in steps), strict=True)
+        shapes = (shared, rows, 1, terms), (shared, 1, columns, terms)
         lhs, rhs = (
-            self._stack(
-                values,
-                [
-                    (s.operands[side], s.kinds[0] + s.kinds[1 + side] + s.kinds[3])
-                    for s in steps
-                ],
-                shape,
-                batch.dtype,
-            )
-            for side, shape in enumerate(
-                [(shared, rows, 1, terms), (shared, 1, columns, terms)]
-            )
+            self._stack(values, wanted, shape, batch.dtype)
+            for wanted, shape in zip(sides, shapes, strict=True)
         )
         if terms > _MOST_TERMS_EACH and lhs.size * columns > _MOST_TERMS:
             axes = ((4,), (4,)), ((0, 1), (0, 1))
@@ -224,7 +270,7 @@ class SmallProducts:
     ) -> jax.Array:
         kept, summed, kept_twice, summed_twice = batch.sizes
         side = kept_twice * summed_twice
-        wanted = [(s.operands[0], "".join(s.kinds + s.kinds[2:])) for s in steps]
+        wanted = [_wanted(batch, step)[0] for step in steps]
         squares = self._stack(values, wanted, (kept, summed, side * side), batch.dtype)
         diagonals = lax.slice_in_dim(squares, 0, None, side + 1, axis=3)
         return lax.reduce_sum(

@@ -1,8 +1,9 @@
 """The rules that optimise one jaxpr, in order. Each family has a file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from jax_cutensor._options import Options
@@ -12,6 +13,7 @@ from jax_cutensor._program.graph import Graph, Rule
 from jax_cutensor._program.linear import Dense, Sum
 from jax_cutensor._program.node import Node
 from jax_cutensor._program.rules import (
+    batching,
     calls,
     chains,
     factorisations,
@@ -30,16 +32,24 @@ RULES = [
     Rule(Dense, folding.write_through_views),
     Rule(primitives.jit_p, calls.inline),
     # Observables come first, because they take their operators out of the chains.
-    Rule(Dense, observables.share_densities),
-    Rule(Dense, chains.merge_chain, runs_backwards=True),
+    Rule(Node, observables.share_densities),
+    Rule(Node, chains.merge_chain, runs_backwards=True),
     Rule(Node, calls.restore),
+    Rule(Node, batching.batch_like_nodes),
+    Rule(lax.stack_p, batching.restack),
     Rule(Sum, sums.fuse_sum),
     Rule(contract_add_p, sums.overwrite_addend),
 ]
 
 
 def optimise(
-    equations: Sequence[JaxprEqn], outputs: Sequence[Any], options: Options
+    equations: Sequence[JaxprEqn],
+    outputs: Sequence[Any],
+    options: Options,
+    constants: Mapping[Any, Any],
 ) -> list[JaxprEqn]:
     """Equations with the same `outputs`. Those that do not change are not copied."""
-    return [node.equation for node in Graph(equations, outputs, options).apply(RULES)]
+    return [
+        node.equation
+        for node in Graph(equations, outputs, options, constants).apply(RULES)
+    ]

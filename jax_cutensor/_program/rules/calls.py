@@ -1,4 +1,4 @@
-"""Lets rules see into `jit`s that only contract, such as one that applies a gate."""
+"""Lets rules see into `jit`s that may only apply a gate, or a part of one."""
 
 import functools
 import weakref
@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 from jax.extend.core import Var, primitives
 
+from jax_cutensor._program.gates import regions
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense, View
 from jax_cutensor._program.node import SMALLNESS, Node, variables
@@ -46,7 +47,7 @@ def restore(first: Node, graph: Graph) -> None:
 
 
 def _only_contracts(call: Node, graph: Graph) -> bool:
-    """Whether the call is a plain `jit` whose large tensors are pairs or views."""
+    """Whether the call is a plain `jit` whose large tensors could be those of gates."""
     if call.primitive is not primitives.jit_p or not _has_no_settings(call):
         return False
     jaxpr = call.params["jaxpr"].jaxpr
@@ -58,6 +59,9 @@ def _only_contracts(call: Node, graph: Graph) -> bool:
     largest = max(sizes.values(), default=0)
     return bool(body) and all(
         isinstance(node, View)
+        or (
+            node.name in regions.NAMES and largest >= regions.LEAST_ENTRIES // SMALLNESS
+        )
         or (isinstance(node, Dense) and not node.adds)
         or size * SMALLNESS <= largest
         or _only_contracts(node, graph)

@@ -1,49 +1,60 @@
 """Multiplies a chain's operators together first, so that its state is read less."""
 
-import collections
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_cutensor import _cost
 from jax_cutensor._hardware import Hardware
-from jax_cutensor._pair import Tensor
+from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._program.graph import Graph
-from jax_cutensor._program.linear import Dense
+from jax_cutensor._program.linear import Dense, ValueOf
 from jax_cutensor._program.merged import grouping, ranges
 from jax_cutensor._program.merged.links import (
     Link,
-    is_link,
     is_worthwhile,
+    link_at,
     links_into,
 )
 from jax_cutensor._program.merged.operators import Operators
 from jax_cutensor._program.modes import Modes
+from jax_cutensor._program.node import Node
 
 # The operators that are built together take at most this share of the state's memory.
 _MOST_HELD = 1 / 8
 
 
-def merge_chain(last: Dense, graph: Graph) -> None:
-    """Merges a chain at its last pair, where all its operators are known."""
+def merge_chain(last: Node, graph: Graph) -> None:
+    """Merges a chain at its last node, where all its operators are known."""
     modes, limits = Modes(), graph.analysis(_most_links)
-    if not (is_link(last) and (most := limits[last])):
+    most = limits.get(last, math.inf)
+    if not (most and (like := link_at(last, graph))) or _only_scales(like):
         return
-    chain = links_into(modes.of(last.output), last, graph, modes, most + 1)
+    chain = links_into(modes.of(last.output), like, graph, modes, most + 1)
+    chain = list(itertools.dropwhile(lambda link: _only_scales(link.node), chain))
     links, groups = _grouped(chain[len(chain) > most :], modes, graph.hardware)
-    limits |= dict.fromkeys((link.node for link in links), 0)
+    limits |= dict.fromkeys((link.node.anchor for link in links), 0)
     if len(links) < len(chain):  # To group all the rest again would be quadratic.
-        limits[chain[-len(links) - 1].node] = 2 * len(links)
-    if merged := _merged(links, groups, modes, graph.hardware):
+        limits[chain[-len(links) - 1].node.anchor] = 2 * len(links)
+    # Real data may hold NaNs or infinities, which moving them does not spread.
+    is_state = last.output.aval.dtype.kind == "c" or any(x.node.mixes for x in links)
+    if groups and is_state and (merged := _merged(links, groups, modes, graph)):
         graph.replace(last, merged)
 
 
-def _most_links(_: Graph) -> dict[Dense, float]:
-    """For each node, the most links of a chain that ends there."""
-    return collections.defaultdict(lambda: math.inf)
+def _only_scales(node: Dense) -> bool:
+    """At either end of a chain, XLA or a fused sum multiplies by a number for free."""
+    return node.is_exact and node.sizes[0] == 1
+
+
+def _most_links(_: Graph) -> dict[Node, float]:
+    """For some nodes, the most links of a chain that ends there."""
+    return {}
 
 
 def _grouped(
@@ -68,17 +79,20 @@ def _merged(
     links: Sequence[Link],
     groups: Sequence[grouping.Group],
     modes: Modes,
-    hardware: Hardware,
+    graph: Graph,
 ) -> list[JaxprEqn]:
     """The equations that replace the chain, or none if it is best left as it is."""
-    if not groups:
-        return []
+    hardware = graph.hardware
     operators = [modes.tensor(link.operator) for link in links]
     rounds = list(_rounds(groups, operators, modes))
 
-    ms = sum(_cost.pair_ms(group.pair, hardware) for group in groups)
+    # XLA fuses a run of broadcast products into one pass.
+    runs = itertools.groupby(groups, _is_broadcast)
+    passes = (x for is_fused, run in runs for x in [*run][: 1 if is_fused else None])
+    ms = sum(_cost.pair_ms(group.pair, hardware) for group in passes)
     ms += sum(products.estimate_ms(hardware) for products in rounds)
-    if len(groups) == 1:  # The state is then multiplied by a number too.
+    if len(groups) == 1 and not _is_broadcast(groups[0]):
+        # The state is then multiplied by a number too.
         ms += _cost.uncached_ms(2 * groups[0].pair.out.bytes, hardware)
     largest = max(modes.tensor(link.result).bytes for link in links)
     if not is_worthwhile(ms, [link.node for link in links], hardware) or any(
@@ -87,19 +101,37 @@ def _merged(
         return []
     last = links[-1]
 
-    def run(state: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+    def run(value_of: ValueOf) -> list[jax.Array]:
+        state = value_of(links[0].state.atom)
+        arrays = [jnp.asarray(link.array(value_of)) for link in links]
         built = [x for products in rounds for x in products.trace(arrays)]
         built = ranges.restored(built, [x for each in rounds for x in each.scales])
-        for (members, pair), operator in zip(groups, built, strict=False):
-            count = sum(links[number].node.params["merged"] for number in members)
-            state = last.node.contract(pair, operator, state, merged=count)
+        for group, operator in zip(groups, built, strict=False):
+            if _is_broadcast(group):
+                state = _broadcast_product(group.pair, operator, state)
+            else:
+                count = sum(links[n].node.params["merged"] for n in group.members)
+                state = group.like.contract(group.pair, operator, state, merged=count)
         if len(groups) == 1:
-            state = ranges.times(state, built[-1])
+            state = lax.mul(state, built[-1].astype(state.dtype))
         state = state.astype(last.result.atom.aval.dtype)
         return [lax.reshape(state, last.result.atom.aval.shape)]
 
-    inputs = [links[0].state.atom, *(link.operator.atom for link in links)]
-    return last.node.traced(run, inputs, [last.result.atom])
+    inputs = [links[0].state.atom, *(x for link in links for x in link.needs)]
+    return graph.traced(last.node.anchor, run, inputs, [last.result.atom])
+
+
+def _is_broadcast(group: grouping.Group) -> bool:
+    """Whether it is a diagonal that the program did not write as a contraction."""
+    return group.like.is_exact and group.pair.rhs.modes == group.pair.out.modes
+
+
+def _broadcast_product(pair: Pair, operator: jax.Array, state: jax.Array) -> jax.Array:
+    lhs, rhs, out = pair.tensors
+    state = lax.reshape(state, rhs.shape).astype(out.dtype)
+    shape = [lhs.extents.get(mode, 1) for mode in rhs.modes]
+    factor = lax.reshape(operator.astype(out.dtype), shape)
+    return lax.mul(state.conj() if rhs.conjugate else state, factor)
 
 
 def _rounds(
@@ -107,7 +139,7 @@ def _rounds(
 ) -> Iterator[Operators]:
     """Builds the operators a few at a time, as all at once could outgrow the state."""
     products, held = Operators(operators, modes.extents), 0
-    for members, pair in groups:
+    for members, pair, _ in groups:
         size = pair.lhs.bytes + sum(operators[number].bytes for number in members)
         if held and held + size > _MOST_HELD * pair.rhs.bytes:
             yield products

@@ -10,12 +10,10 @@ from collections.abc import Iterator, Sequence
 import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var, primitives
-from jax.sharding import NamedSharding
 
 from jax_cutensor import _compat, _dtypes, _precision
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair, Subscripts
-from jax_cutensor._primitive.definition import contract_p
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import (
     Conjugation,
@@ -23,9 +21,11 @@ from jax_cutensor._program.linear import (
     Permutation,
     RealPart,
     Reshape,
+    ValueOf,
     View,
     Widening,
     is_promoted,
+    pair_equation,
 )
 from jax_cutensor._program.modes import MisalignedError, Modes, Named
 from jax_cutensor._program.node import Node, variables
@@ -72,7 +72,7 @@ def read_through_views(pair: Dense, graph: Graph) -> None:
         if not all(isinstance(view, Reshape) for view, _ in views):
             sources[side] = views[-1][1]
     if any(new is not old for new, old in zip(sources, operands, strict=True)):
-        graph.replace(pair, _relabelled(pair, modes, operands, sources, result))
+        _relabel(pair, graph, modes, operands, sources, result)
 
 
 def write_through_views(pair: Dense, graph: Graph) -> None:
@@ -93,7 +93,7 @@ def write_through_views(pair: Dense, graph: Graph) -> None:
                 for view in reversed(views):
                     product = modes.before(view, product)
                 xs = modes.operands(pair, product)
-                graph.replace(pair, _relabelled(pair, modes, xs, xs, result, product))
+                _relabel(pair, graph, modes, xs, xs, result, product)
                 return
         views.pop()
 
@@ -171,25 +171,18 @@ def _pair(
     # A product of real operands stays real, unless its gradients' types would change.
     if _dtypes.is_complex(dtype) and not is_weak:
         dtype = _dtypes.at_width(dtype, left.dtype, right.dtype)
-    mesh, spec = wanted.sharding.mesh, wanted.sharding.spec
-    params = {
-        "subscripts": Subscripts(lhs.modes, rhs.modes, out.modes),
-        "conjugate": tuple(
+    pair = pair_equation(
+        dot,
+        [lhs.atom, rhs.atom, out.atom],
+        Subscripts(lhs.modes, rhs.modes, out.modes),
+        options,
+        conjugate=tuple(
             x.conjugate != out.conjugate and _dtypes.is_complex(x.atom.aval.dtype)
             for x in (lhs, rhs)
         ),
-        "dtype": dtype,
-        "precision": _precision_of(dot),
-        "spelling": spelling,
-        "options": options,
-        "out_sharding": NamedSharding(mesh, spec) if mesh.explicit_axes else None,
-        "merged": 1,
-    }
-    pair = dot.equation.replace(
-        primitive=contract_p,
-        invars=[lhs.atom, rhs.atom],
-        outvars=[out.atom],
-        params=params,
+        dtype=dtype,
+        precision=_precision_of(dot),
+        spelling=spelling,
     )
     natural = wanted.update(dtype=dtype, weak_type=is_weak)
     if natural == wanted:
@@ -198,15 +191,16 @@ def _pair(
     return [pair.replace(outvars=[product]), _compat.as_cast(pair, product)]
 
 
-def _relabelled(
+def _relabel(
     pair: Dense,
+    graph: Graph,
     modes: Modes,
     operands: Sequence[Named],
     sources: Sequence[Named],
     result: Named,
     product: Named | None = None,
-) -> list[JaxprEqn]:
-    """The pair from `sources` to `result`, still spelt as the dot that it was."""
+) -> None:
+    """Makes it the pair from `sources` to `result`, still spelt as the dot that it was."""
     names: dict[str, str] = {}
     for old, x in zip(pair.params["subscripts"][:2], operands, strict=True):
         names |= zip(old, modes.per_axis(x.modes, x.atom.aval.shape), strict=True)
@@ -216,7 +210,10 @@ def _relabelled(
     left, right, out = map(modes.tensor, (*sources, result))
     folded = Pair(left, right, out, pair.pair.precision, spelling=spelling)
 
-    def run(lhs: jax.Array, rhs: jax.Array) -> list[jax.Array]:
-        return [lax.reshape(pair.contract(folded, lhs, rhs), result.atom.aval.shape)]
+    atoms = [x.atom for x in sources]
 
-    return pair.traced(run, [x.atom for x in sources], [result.atom])
+    def run(value_of: ValueOf) -> list[jax.Array]:
+        product = pair.contract(folded, value_of(atoms[0]), value_of(atoms[1]))
+        return [lax.reshape(product, result.atom.aval.shape)]
+
+    graph.replace(pair, graph.traced(pair, run, atoms, [result.atom]))

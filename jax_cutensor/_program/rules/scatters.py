@@ -7,6 +7,8 @@ these, as they set diagonals.
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,8 +49,9 @@ def scatter_at_once(node: Node, graph: Graph) -> None:
         )
         return jnp.where(last >= 0, lax.complex(*parts), operand)
 
-    def run(*arrays: jax.Array) -> list[jax.Array]:
+    def run(value_of: Callable[[Any], jax.Array]) -> list[jax.Array]:
         looped = functools.partial(lax.scatter, **params)
+        arrays = map(value_of, node.inputs)
         return [lax.platform_dependent(*arrays, cuda=at_once, default=looped)]
 
-    graph.replace(node, node.traced(run, node.inputs, node.outputs))
+    graph.replace(node, graph.traced(node, run, node.inputs, node.outputs))

@@ -61,7 +61,12 @@ def fuse_sum(node: Sum, graph: Graph) -> None:
     def reshaping(old: Any, new: Any) -> list[Any]:
         if old is new:
             return []
-        return node.traced(lambda x: [lax.reshape(x, new.aval.shape)], [old], [new])
+        return graph.traced(
+            node,
+            lambda value_of: [lax.reshape(value_of(old), new.aval.shape)],
+            [old],
+            [new],
+        )
 
     alpha = product.constant if product.constant.imag else product.constant.real
     fused = pair.equation.replace(

@@ -1,0 +1,124 @@
+"""A *gate* is a region, read as the pair that would apply its operator."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Var
+from opt_einsum import get_symbol
+
+from jax_cutensor import _cost, _dtypes
+from jax_cutensor._hardware import Hardware
+from jax_cutensor._pair import Subscripts
+from jax_cutensor._program.gates import matrices, regions
+from jax_cutensor._program.gates.axes import Axes
+from jax_cutensor._program.graph import Graph
+from jax_cutensor._program.linear import Dense, View, pair_equation
+from jax_cutensor._program.node import SMALLNESS, Node, variables
+
+_MOST_ROWS = 64
+
+
+class Gate(Dense):
+    """It is not in the graph, and nothing defines its operator until that is needed."""
+
+    def __init__(
+        self, region: regions.Region, axes: Axes, pattern: np.ndarray, graph: Graph
+    ) -> None:
+        self._region, self._axes, self._graph = region, axes, graph
+        self.nodes = [step.node for step in region.steps]
+        source, result = region.source.aval, region.result.aval
+        labels = list(axes.labels[region.result])
+        rows = [n for n, label in enumerate(labels) if axes.is_local(label)]
+        columns = sorted(axes.open)
+        extents = [
+            *(result.shape[n] for n in rows),
+            *(source.shape[n] for n in columns),
+        ]
+        self.mixes = bool((pattern.sum(1) > 1).any())
+        # A control of a gate is open, but the operator is diagonal along it.
+        same = dict(_diagonals(pattern.reshape(extents), len(rows)))
+        for place, row in enumerate(rows):
+            labels[row] = columns[same[place]] if place in same else source.ndim + row
+        self._summed = [axis for axis in columns if axis not in labels]
+        own = [*(labels[n] for n in rows), *axes.diagonal, *self._summed]
+        shape = [result.shape[n] for n in rows]
+        shape += [source.shape[n] for n in own[len(rows) :]]
+        terms = ("".join(map(get_symbol, x)) for x in (own, range(source.ndim), labels))
+        sharding = result.sharding.update(spec=jax.P())
+        operator = Var(result.update(shape=tuple(shape), sharding=sharding))
+        atoms, last = [operator, region.source, region.result], self.nodes[-1]
+        super().__init__(
+            pair_equation(last, atoms, Subscripts(*terms), graph.options), last
+        )
+
+    @property
+    def needs(self) -> list[Var]:
+        steps = self._region.steps
+        return variables(x.atom for step in steps for x in step.factors)
+
+    def operator(self, value_of: Callable[[Any], Any]) -> Any:
+        found = matrices.matrix(
+            self._region, self._axes, self._summed, value_of, self._graph
+        )
+        return found.reshape(self.types[0].shape)
+
+    def written_ms(self, hardware: Hardware) -> float:
+        """XLA fuses diagonals with their neighbours, but not their gradients."""
+        pairs = (x.written_ms(hardware) for x in self.nodes if isinstance(x, Dense))
+        share = 1 if self.pair.size(self.pair.summed_modes) > 1 else 1 / 2
+        return max(sum(pairs), share * _cost.pass_ms(2 * self.pair.out.bytes, hardware))
+
+
+def gate_into(node: Node, graph: Graph) -> Gate | None:
+    """The gate that ends in a node, if its operator is small and keeps every entry.
+
+    One that drops entries may be there to drop NaNs, which an operator would spread.
+    """
+    if node.name not in regions.NAMES or isinstance(node, View) or not node.is_whole:
+        return None
+    result = node.output.aval
+    if (
+        len(node.outputs) > 1
+        or result.size < regions.LEAST_ENTRIES
+        or _dtypes.real_part(result.dtype) not in (_dtypes.FLOAT32, _dtypes.FLOAT64)
+        or result.weak_type
+        or result.manual_axis_type.varying
+        or not (region := regions.region_into(node, graph))
+    ):
+        return None
+    axes = Axes(region)
+    rows = max(math.prod(axes.local_shape(piece)) for piece in axes.labels)
+    diagonal = math.prod(region.source.aval.shape[n] for n in axes.diagonal)
+    if rows > _MOST_ROWS or rows * rows * diagonal * SMALLNESS > result.size:
+        return None
+    random = np.random.default_rng(0)
+
+    def stand_in(atom: Any) -> np.ndarray:
+        known = graph.constant(atom)
+        return (
+            np.asarray(random.uniform(1, 2, atom.aval.shape))
+            if known is None
+            else known
+        )
+
+    try:
+        found = matrices.matrix(region, axes, sorted(axes.open), stand_in, graph)
+    except matrices.UnknownError:
+        return None
+    entries = found.reshape(len(found), diagonal, -1) != 0
+    return Gate(region, axes, entries.any(1), graph) if entries.any(0).all() else None
+
+
+def _diagonals(pattern: np.ndarray, rows: int) -> Iterator[tuple[int, int]]:
+    """The axes of rows and of columns whose indices agree in all nonzero entries."""
+    indices, taken = np.argwhere(pattern).T, set[int]()
+    for row in range(rows):
+        for column in sorted({*range(rows, pattern.ndim)} - taken):
+            is_square = pattern.shape[row] == pattern.shape[column] > 1
+            if is_square and (indices[row] == indices[column]).all():
+                taken.add(column)
+                yield row, column - rows
+                break

@@ -1,0 +1,222 @@
+"""Batches small nodes that differ only in their numbers, such as those that build gates.
+
+Each class of like nodes becomes a `stack` of their operands, one node, and an `unstack`.
+A second rule removes each `stack` of what was just unstacked, so a whole subgraph ends
+up batched. XLA then has far less to compile, and to launch.
+"""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Literal, Var
+
+from jax_cutensor._program.constants import is_small
+from jax_cutensor._program.graph import Graph
+from jax_cutensor._program.linear import Dense, ValueOf
+from jax_cutensor._program.merged.small_products import SmallProducts
+from jax_cutensor._program.modes import Modes
+from jax_cutensor._program.node import Node, donates, variables
+
+_FEWEST = 4
+_MOST_TERMS = 1 << 16  # Of one pair.
+
+# In a batch, a derivative of zero is no longer symbolic. Only where these have finite
+# derivatives does that change nothing, so any other node is batched only if constant.
+_SMOOTH = {
+    *("add", "add_any", "sub", "mul", "neg", "sin", "cos", "exp", "conj", "complex"),
+    *("real", "imag", "convert_element_type", "reshape", "squeeze", "transpose"),
+    *("broadcast_in_dim", "concatenate", "stack", "reduce_sum", "copy"),
+}
+_OTHERS = {"div", "sqrt", "integer_pow", "jit"}
+
+
+def batch_like_nodes(node: Node, graph: Graph) -> None:
+    if len(members := graph.analysis(_classes).get(node, ())) < _FEWEST:
+        return
+    members = [member for member in members if member in graph]
+    batch = _batched_pairs if isinstance(node, Dense) else _batched
+
+    def run(value_of: ValueOf) -> Sequence[jax.Array]:
+        return batch(members, [list(map(value_of, each.inputs)) for each in members])
+
+    inputs = (x for each in members for x in each.inputs)
+    outputs = [member.output for member in members]
+    graph.replace(node, graph.traced(node, run, inputs, outputs))
+
+
+def _batched(members: list[Any], operands: list[list[Any]]) -> Sequence[jax.Array]:
+    first, columns = members[0], list(zip(*operands, strict=True))
+    axes = [
+        None if isinstance(atom, Literal) or all(x is xs[0] for x in xs) else 0
+        for atom, xs in zip(first.inputs, columns, strict=True)
+    ]
+    stacks = [
+        xs[0] if axis is None else lax.stack(xs)
+        for axis, xs in zip(axes, columns, strict=True)
+    ]
+    bind = functools.partial(first.primitive.bind, **first.params)
+    (result,) = jax.tree.leaves(
+        jax.vmap(bind, tuple(axes), axis_size=len(members))(*stacks)
+    )
+    return lax.unstack(result)
+
+
+def _batched_pairs(
+    members: list[Any], operands: list[list[Any]]
+) -> Sequence[jax.Array]:
+    modes = Modes()
+    results = [modes.of(member.output) for member in members]
+    named = itertools.chain(*map(modes.operands, members, results))
+    products = SmallProducts(list(map(modes.tensor, named)), modes.extents)
+    for number, result in enumerate(results):
+        products.add([2 * number, 2 * number + 1], modes.tensor(result))
+    found = products.trace(list(itertools.chain(*operands)))
+    return [
+        lax.reshape(x, y.atom.aval.shape) for x, y in zip(found, results, strict=True)
+    ]
+
+
+def _classes(graph: Graph) -> dict[Node, list[Node]]:
+    """The small nodes that lead to pairs, by the first of each class of like ones.
+
+    Nodes of one class have one depth, so none depends on another.
+    """
+    wanted: set[Node] = set()
+    for node in reversed(graph):
+        if isinstance(node, Dense) or (node in wanted and is_small(node)):
+            wanted.update([node], filter(None, map(graph.producer, node.inputs)))
+    numbers: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
+    kinds: dict[Var, Hashable] = {}
+    depths: dict[Node | None, int] = {None: 0}
+    fixed = set(graph.constants)
+    classes = collections.defaultdict(list)
+
+    def kind_of(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return atom.aval, np.asarray(atom.val).tobytes()
+        return atom.aval, kinds.get(atom), atom in fixed
+
+    for node in graph if wanted else ():
+        depths[node] = 1 + max(depths[graph.producer(x)] for x in [None, *node.inputs])
+        if node not in wanted or not is_small(node):
+            continue
+        if is_fixed := fixed.issuperset(variables(node.inputs)):
+            fixed.update(node.outputs)
+        if node.name == "slice":
+            kinds[node.output] = kind_of(node.inputs[0])
+        elif (job := _job(node, is_fixed)) is not None:
+            operands = () if isinstance(node, Dense) else map(kind_of, node.inputs)
+            key = (
+                job,
+                depths[node],
+                node.barriers,
+                node.equation.ctx,
+                is_fixed,
+                *operands,
+            )
+            kinds[node.output] = numbers[key]
+            classes[key].append(node)
+    return {members[0]: members for members in classes.values()}
+
+
+def _job(node: Node, is_fixed: bool) -> Hashable:
+    """What nodes must do alike to be batched, or `None` if this one cannot be."""
+    if isinstance(node, Dense):
+        pair = node.pair
+        is_quick = math.prod(pair.extents.values()) <= _MOST_TERMS
+        if not (
+            node.can_regroup and is_quick and node.params["options"].route == "auto"
+        ):
+            return None
+        sizes = (*sorted(node.sizes[:2]), node.sizes[2], pair.size(pair.summed_modes))
+        return pair.out.dtype, sizes
+    is_scaling = node.name == "div" and isinstance(node.inputs[1], Literal)
+    if node.name in _SMOOTH or is_scaling or (node.name in _OTHERS and is_fixed):
+        is_call_free = len(node.outputs) == 1 and not donates(node.equation)
+        return (node.primitive, *node.params.items()) if is_call_free else None
+    return None
+
+
+class _Row(NamedTuple):
+    """A block of an array, numbered along some `axes`. With none, it is the array."""
+
+    array: Any
+    axes: tuple[int, ...] = ()
+    number: int = 0
+
+
+def restack(node: Node, graph: Graph) -> None:
+    """Takes a stack of an array's own rows from that array, in a few slices."""
+    if node.params["axis"] or len(node.inputs) < 2 or not is_small(node):
+        return
+    if node.output.aval.weak_type or not graph.analysis(_has_pairs):
+        return
+    rows = [_row(x, node, graph) for x in node.inputs]
+    runs = list(_runs(rows))
+    if not any(row.axes for row in rows) or 2 * len(runs) > len(rows):
+        return
+    shape, (array, axes, _) = node.types[0].shape, rows[0]
+    is_whole = axes == (0,) and array.aval == node.output.aval
+    in_order = rows == [_Row(array, axes, number) for number in range(len(rows))]
+    if is_whole and in_order and node.output not in graph.outputs:
+        for reader in graph.readers(node.output):
+            inputs = [array if x is node.output else x for x in reader.inputs]
+            graph.replace(reader, [reader.equation.replace(invars=inputs)])
+        return
+
+    def run(value_of: ValueOf) -> list[jax.Array]:
+        parts = []
+        for each in runs:
+            x, axes, start = value_of(each[0].array), each[0].axes, each[0].number
+            if not axes:
+                parts.append(lax.stack([value_of(row.array) for row in each]))
+                continue
+            x = lax.transpose(x, [*axes, *(n for n in range(x.ndim) if n not in axes)])
+            x = lax.reshape(x, (x.size // math.prod(shape), *shape))
+            stride = each[1].number - start if each[1:] else 1
+            x = x[start : each[-1].number + 1 : stride or 1]
+            parts.append(jnp.broadcast_to(x, (len(each), *shape)))
+        return [lax.concatenate(parts, 0)]
+
+    inputs = [row.array for row in rows]
+    graph.replace(node, graph.traced(node, run, inputs, node.outputs))
+
+
+def _has_pairs(graph: Graph) -> bool:
+    return any(isinstance(node, Dense) for node in graph)
+
+
+def _row(atom: Any, reader: Node, graph: Graph) -> _Row:
+    node = graph.producer(atom, reader)
+    if node and node.name == "unstack":
+        return _Row(node.inputs[0], (node.params["axis"],), node.outputs.index(atom))
+    if node and node.name == "slice" and not node.params["strides"] and node.is_whole:
+        before, after = (each.shape for each in node.types)
+        axes = tuple(n for n, extent in enumerate(before) if after[n] != extent)
+        if axes and all(after[n] == 1 for n in axes) and is_small(node):
+            starts = [node.params["start_indices"][n] for n in axes]
+            number = np.ravel_multi_index(starts, [before[n] for n in axes])
+            return _Row(node.inputs[0], axes, int(number))
+    return _Row(atom)
+
+
+def _runs(rows: Sequence[_Row]) -> Iterator[list[_Row]]:
+    """Whole arrays in turn, or rows of one array that are evenly spaced."""
+    run = [rows[0]]
+    for row in rows[1:]:
+        last, step = run[-1], row.number - run[-1].number
+        is_even = step >= 0 and (len(run) < 2 or step == last.number - run[-2].number)
+        is_same = row.array is last.array and is_even
+        if row.axes != last.axes or (row.axes and not is_same):
+            yield run
+            run = []
+        run.append(row)
+    yield run
