@@ -244,6 +244,11 @@ class Graph:
                     gone.append(source)
         return new
 
+    def rewire(self, node: Node, others: Mapping[Var, Var]) -> None:
+        """Makes a node read other variables, which have the same values."""
+        inputs = [others.get(x, x) if isinstance(x, Var) else x for x in node.inputs]
+        self.replace(node, [node.equation.replace(invars=inputs)])
+
     def _add(self, equation: JaxprEqn, *position: int) -> Node:
         node = linear.read(equation, self.producer)
         node.place, node.donations, node.barriers = position

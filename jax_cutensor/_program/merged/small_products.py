@@ -83,7 +83,7 @@ class SmallProducts:
         self._modes = [tensor.modes for tensor in inputs]
         self._steps: dict[Step, Batch] = {}
         self._is_conjugated: dict[int, bool] = {}  # For each input that is used.
-        self._results: list[tuple[int, str]] = []
+        self._results: list[tuple[int, Tensor]] = []
 
     def add(self, members: Sequence[int], out: Tensor) -> None:
         """Asks for the einsum of some of the inputs."""
@@ -97,7 +97,7 @@ class SmallProducts:
             modes = self._modes[number]
             if any(uses[mode] == 1 or modes.count(mode) > 1 for mode in modes):
                 numbers[place] = self._reduce(number, uses, out.dtype)
-        self._results.append((self._combine(numbers, uses, out), out.modes))
+        self._results.append((self._combine(numbers, uses, out), out))
 
     def estimate_ms(self, hardware: Hardware) -> float:
         """Each term counts as one read."""
@@ -110,7 +110,7 @@ class SmallProducts:
         )
 
     def trace(self, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        """The results that were asked for, in order, and in any shape."""
+        """The results that were asked for, in order."""
         values = {number: arrays[number] for number in self._is_conjugated}
         for batch, steps in self._batches():
             # Steps whose operands are read alike stand together, and share equations.
@@ -122,8 +122,8 @@ class SmallProducts:
                 (step.result for step in steps), unstacked(stack), strict=True
             )
         return [
-            self._ordered([values[n]], self._reading(n, modes))
-            for n, modes in self._results
+            self._ordered([values[n]], self._reading(n, out.modes), out.shape)
+            for n, out in self._results
         ]
 
     def _launches(self, batch: Batch, steps: Sequence[Step]) -> int:
@@ -217,14 +217,16 @@ class SmallProducts:
         order = [cuts.index(n) for n in firsts]
         return _Reading(shape, order, self._is_conjugated.get(number, False))
 
-    def _ordered(self, arrays: Sequence[jax.Array], reading: _Reading) -> jax.Array:
+    def _ordered(
+        self, arrays: Sequence[jax.Array], reading: _Reading, shape: Sequence[int]
+    ) -> jax.Array:
         """The arrays in turn, each with its entries in the order that is wanted."""
-        shape, order, is_conjugated = reading
-        x = stacked(arrays)
-        if len(order) > 1:
-            x = lax.reshape(x, (len(arrays), *shape))
-            x = lax.transpose(x, [0, *(n + 1 for n in order)])
-        return lax.conj(x) if is_conjugated else x
+        x, order = stacked(arrays), None
+        if len(reading.order) > 1:
+            x = lax.reshape(x, (len(arrays), *reading.shape))
+            order = [0, *(n + 1 for n in reading.order)]
+        x = lax.reshape(x, shape, order)
+        return lax.conj(x) if reading.is_conjugated else x
 
     def _stack(
         self,
@@ -239,8 +241,8 @@ class SmallProducts:
         parts = []
         for (reading, *_), items in itertools.groupby(wanted, kind):
             arrays = [values[number] for number, _ in items]
-            part = self._ordered(arrays, reading).astype(dtype)
-            parts.append(lax.reshape(part, (len(arrays), *shape)))
+            part = self._ordered(arrays, reading, (len(arrays), *shape))
+            parts.append(part.astype(dtype))
         return lax.concatenate(parts, 0)
 
     def _take(

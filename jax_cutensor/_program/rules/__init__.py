@@ -35,8 +35,9 @@ RULES = [
     Rule(Node, observables.share_densities),
     Rule(Node, chains.merge_chain, runs_backwards=True),
     Rule(Node, calls.restore),
-    Rule(Node, batching.batch_like_nodes),
-    Rule(lax.stack_p, batching.restack),
+    Rule(Node, batching.share_equal_nodes),
+    # Batched pairs leave a view of each result, which the second round batches.
+    *2 * [Rule(Node, batching.batch_like_nodes), Rule(lax.stack_p, batching.restack)],
     Rule(Sum, sums.fuse_sum),
     Rule(contract_add_p, sums.overwrite_addend),
 ]

@@ -1,7 +1,7 @@
 """Batches small nodes that differ only in their numbers, such as those that build gates.
 
 Each class of like nodes becomes a `stack` of their operands, one node, and an `unstack`.
-A second rule removes each `stack` of what was just unstacked, so a whole subgraph ends
+Another rule removes each `stack` of what was just unstacked, so a whole subgraph ends
 up batched. XLA then has far less to compile, and to launch.
 """
 
@@ -25,7 +25,7 @@ from jax_cutensor._program.merged.small_products import SmallProducts
 from jax_cutensor._program.modes import Modes
 from jax_cutensor._program.node import Node, donates, variables
 
-_FEWEST = 4
+_FEWEST, _MANY_PAIRS = 4, 32
 _MOST_TERMS = 1 << 16  # Of one pair.
 
 # In a batch, a derivative of zero is no longer symbolic. Only where these have finite
@@ -38,8 +38,44 @@ _SMOOTH = {
 _OTHERS = {"div", "sqrt", "integer_pow", "jit"}
 
 
+def share_equal_nodes(node: Node, graph: Graph) -> None:
+    """Makes a node read the first of any equal ones, which leaves the others unread."""
+    firsts = graph.analysis(_first_equals)
+    if not firsts.keys().isdisjoint(variables(node.inputs)):
+        graph.rewire(node, firsts)
+
+
+def _first_equals(graph: Graph) -> dict[Var, Var]:
+    firsts: dict[Var, Var] = {}
+    seen: dict[Hashable, Node] = {}
+    for node in _builders(graph):
+        if node.name == "slice" or _job(node, is_fixed=True) is not None:
+            operands = (_number(x) or firsts.get(x, x) for x in node.inputs)
+            key = node.primitive, *node.params.items(), node.barriers, node.equation.ctx
+            if (first := seen.setdefault((*key, *operands), node)) is not node:
+                firsts[node.output] = first.output
+    return firsts
+
+
+def _number(atom: Any) -> Hashable:
+    is_literal = isinstance(atom, Literal)
+    return (atom.aval, np.asarray(atom.val).tobytes()) if is_literal else None
+
+
+def _builders(graph: Graph) -> dict[Node, None]:
+    """The small nodes that lead to pairs, in order."""
+    wanted: set[Node | None] = set()
+    pairs = (node for node in graph if isinstance(node, Dense) and node.is_whole)
+    largest = max((max(node.sizes) for node in pairs), default=0)
+    for node in reversed(graph) if largest else ():
+        is_light = node in wanted and node.is_whole and max(node.sizes) <= largest / 2
+        if isinstance(node, Dense) or is_light or (node in wanted and is_small(node)):
+            wanted.update([node], map(graph.producer, node.inputs))
+    return {node: None for node in graph if node in wanted and is_small(node)}
+
+
 def batch_like_nodes(node: Node, graph: Graph) -> None:
-    if len(members := graph.analysis(_classes).get(node, ())) < _FEWEST:
+    if not (members := graph.analysis(_classes).get(node)):
         return
     members = [member for member in members if member in graph]
     batch = _batched_pairs if isinstance(node, Dense) else _batched
@@ -85,14 +121,11 @@ def _batched_pairs(
 
 
 def _classes(graph: Graph) -> dict[Node, list[Node]]:
-    """The small nodes that lead to pairs, by the first of each class of like ones.
+    """The builders, by the first of each class of like ones.
 
     Nodes of one class have one depth, so none depends on another.
     """
-    wanted: set[Node] = set()
-    for node in reversed(graph):
-        if isinstance(node, Dense) or (node in wanted and is_small(node)):
-            wanted.update([node], filter(None, map(graph.producer, node.inputs)))
+    wanted = _builders(graph)
     numbers: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
     kinds: dict[Var, Hashable] = {}
     depths: dict[Node | None, int] = {None: 0}
@@ -100,13 +133,11 @@ def _classes(graph: Graph) -> dict[Node, list[Node]]:
     classes = collections.defaultdict(list)
 
     def kind_of(atom: Any) -> Hashable:
-        if isinstance(atom, Literal):
-            return atom.aval, np.asarray(atom.val).tobytes()
-        return atom.aval, kinds.get(atom), atom in fixed
+        return _number(atom) or (atom.aval, kinds.get(atom), atom in fixed)
 
     for node in graph if wanted else ():
         depths[node] = 1 + max(depths[graph.producer(x)] for x in [None, *node.inputs])
-        if node not in wanted or not is_small(node):
+        if node not in wanted:
             continue
         if is_fixed := fixed.issuperset(variables(node.inputs)):
             fixed.update(node.outputs)
@@ -124,7 +155,12 @@ def _classes(graph: Graph) -> dict[Node, list[Node]]:
             )
             kinds[node.output] = numbers[key]
             classes[key].append(node)
-    return {members[0]: members for members in classes.values()}
+    # XLA fuses a tiny pair with nothing, so among many even one alone is replaced.
+    pairs = [xs for xs in classes.values() if isinstance(xs[0], Dense)]
+    few = pairs if sum(map(len, pairs)) >= _MANY_PAIRS else []
+    return {
+        xs[0]: xs for xs in [*few, *(x for x in classes.values() if len(x) >= _FEWEST)]
+    }
 
 
 def _job(node: Node, is_fixed: bool) -> Hashable:
@@ -155,9 +191,14 @@ class _Row(NamedTuple):
 
 def restack(node: Node, graph: Graph) -> None:
     """Takes a stack of an array's own rows from that array, in a few slices."""
-    if node.params["axis"] or len(node.inputs) < 2 or not is_small(node):
+    if node.params["axis"] or len(node.inputs) < 2 or not node.is_whole:
         return
-    if node.output.aval.weak_type or not graph.analysis(_has_pairs):
+    result = node.output.aval
+    if (
+        result.weak_type
+        or result.manual_axis_type.varying
+        or not graph.analysis(_has_pairs)
+    ):
         return
     rows = [_row(x, node, graph) for x in node.inputs]
     runs = list(_runs(rows))
@@ -168,8 +209,7 @@ def restack(node: Node, graph: Graph) -> None:
     in_order = rows == [_Row(array, axes, number) for number in range(len(rows))]
     if is_whole and in_order and node.output not in graph.outputs:
         for reader in graph.readers(node.output):
-            inputs = [array if x is node.output else x for x in reader.inputs]
-            graph.replace(reader, [reader.equation.replace(invars=inputs)])
+            graph.rewire(reader, {node.output: array})
         return
 
     def run(value_of: ValueOf) -> list[jax.Array]:

@@ -1,0 +1,263 @@
+"""Gates that are written without dots, measurements, and the building of many gates."""
+
+import collections
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jax_cutensor import accelerate
+from tests.helpers import abstract, assert_close, equations, random, with_gradients
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
+# Four qubits, and enough other entries that merging pays.
+SHAPE = 2, 2, 2, 2**12, 2, 8
+QUBITS = 0, 1, 2, 4
+PAIR = "cutensor_contract"
+HADAMARD = np.array([[1, 1], [1, -1]]) / 2**0.5
+SIGNS = np.array([1.0, -1.0])
+
+
+def turn(gate, psi, axis):
+    return jnp.moveaxis(jnp.tensordot(gate, psi, (1, axis)), 0, axis)
+
+
+def along(values, axis):
+    return values.reshape(-1, *[1] * (len(SHAPE) - axis - 1))
+
+
+def excitation(x, t):
+    c, s = jnp.cos(t), jnp.sin(t)
+    a, b = x[0, 1], x[1, 0]
+    return x.at[0, 1].set(c * a - s * b).at[1, 0].set(s * a + c * b)
+
+
+GATES = {
+    "CNOT by a roll": lambda x, _: jnp.stack([x[:, 0], jnp.roll(x[:, 1], 1, 3)], 1),
+    "CNOT by an update": lambda x, _: x.at[1].set(x[1, :, ::-1]),
+    "Toffoli": lambda x, _: x.at[1, 1].set(jnp.flip(x[1, 1], 0)),
+    "CZ": lambda x, _: x.at[:, 1, 1].multiply(-1),
+    "an excitation": excitation,
+    "a concatenation": lambda x, t: jnp.concatenate([t * x[1:], -x[:1]]),
+    "a gather": lambda x, _: x[..., np.array([3, 0, 1, 2, 7, 6, 5, 4])],
+    "a mask": lambda x, _: jnp.where(along(SIGNS > 0, 1), x, jnp.flip(x, 4)),
+    "a Pauli rotation": lambda x, t: t * x - 1j * jnp.flip(x, (0, 4)),
+    "a partial swap": lambda x, t: x + t * jnp.swapaxes(x, 1, 4),
+    "a controlled dot": lambda x, t: x.at[1].set(turn(t * HADAMARD, x[1], 1)),
+    "phases": lambda x, t: x * jnp.exp(1j * t * along(SIGNS, 1) * along(SIGNS, 4)),
+    "a batch of angles": lambda x, t: jnp.stack(
+        [x[1] * jnp.cos(t * np.arange(8)), x[0]]
+    ),
+    "a dynamic update": lambda x, t: lax.dynamic_update_slice_in_dim(
+        x, t * x[1:], 1, 0
+    ),
+}
+OTHERS = {
+    "a shift": lambda x, t: jnp.flip(x, 0) + t,
+    "a set value": lambda x, _: x.at[0, 1].set(1),
+    "a conjugated half": lambda x, _: jnp.stack([x[0], x[1].conj()]),
+    "a product of halves": lambda x, _: jnp.stack([x[0], x[0] * x[1]]),
+    "a traced index": lambda x, t: x.at[(t > 0).astype(int)].multiply(2),
+    "an index out of bounds": lambda x, _: x.at[np.array([1, 2])].multiply(2),
+    "a roll of the long axis": lambda x, _: jnp.roll(x, 1, 3),
+}
+
+
+def between_dots(gate):
+    def circuit(psi, matrix, angle):
+        for _ in range(3):
+            psi = gate(turn(matrix, psi, 0), angle)
+        return turn(matrix, psi, 1)
+
+    return circuit
+
+
+def arguments(dtype="complex128"):
+    return random(SHAPE, dtype), random((2, 2), dtype), np.finfo(dtype).dtype.type(0.7)
+
+
+def large(function, *arrays):
+    """The primitives that touch a large array, but for views that cost nothing."""
+    return collections.Counter(
+        each.primitive.name
+        for each in equations(function, *arrays)
+        if any(x.aval.size >= 2**16 for x in each.invars)
+        and each.primitive.name not in ("reshape", "jit")
+    )
+
+
+def assert_same(function, *arrays):
+    ours, theirs = (
+        jax.jit(with_gradients(f)) for f in (accelerate(function), function)
+    )
+    assert_close(ours(*arrays), theirs(*arrays), 1e-12)
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_a_chain_continues_through_a_gate(name):
+    circuit = between_dots(GATES[name])
+    found = large(accelerate(circuit), *arguments())
+    assert found.keys() <= {PAIR, "mul"}
+    assert found.total() <= 2
+    assert_same(circuit, *arguments())
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_map_that_is_no_small_operator_stays_as_written(name):
+    circuit = between_dots(OTHERS[name])
+    assert large(accelerate(circuit), *arguments())[PAIR] == 4
+    assert_same(circuit, *arguments())
+
+
+@pytest.mark.parametrize(
+    "drop",
+    [
+        lambda x, _: jnp.where(along(SIGNS > 0, 2), x, 0),
+        lambda x, _: x.at[:, :, 1].set(x[:, :, 0]),
+    ],
+)
+def test_nans_that_the_program_drops_stay_dropped(drop):
+    psi, *rest = arguments()
+    psi[:, :, 1] = np.nan
+    assert np.isfinite(jax.jit(accelerate(between_dots(drop)))(psi, *rest)).all()
+
+
+def test_real_data_that_are_only_moved_keep_their_infinities():
+    def shuffle(x):
+        for axis in 3 * QUBITS:
+            x = jnp.roll(x, 1, axis)
+        return x
+
+    x = np.where(random(SHAPE) > 1, -np.inf, 1)
+    np.testing.assert_array_equal(jax.jit(accelerate(shuffle))(x), shuffle(x))
+
+
+def test_gates_without_dots_are_not_rounded_to_tf32():
+    def circuit(psi, angle):
+        for gate in 3 * [GATES["CNOT by a roll"], excitation]:
+            psi = gate(psi, angle)
+        return psi
+
+    psi, _, angle = arguments("complex64")
+    with jax.default_matmul_precision("default"):
+        found = equations(accelerate(circuit), psi, angle)
+        pairs = [each for each in found if each.primitive.name == PAIR]
+        assert [pair.params["precision"] for pair in pairs] == ["highest"]
+        assert_close(jax.jit(accelerate(circuit))(psi, angle), circuit(psi, angle), 2e-6)
+
+
+def test_a_run_of_diagonals_on_every_qubit_is_a_few_fused_products():
+    def phases(psi, angles):
+        spins = [SIGNS.reshape(2, *[1] * site) for site in range(psi.ndim)]
+        for site, angle in enumerate(angles):
+            pair = spins[site % psi.ndim] * spins[(site + 1) % psi.ndim]
+            psi = psi * jnp.exp(1j * angle * pair)
+        return psi
+
+    found = large(accelerate(phases), abstract((2,) * 22, "complex128"), np.ones(44))
+    assert found.keys() == {"mul"}
+    assert found["mul"] <= 3
+    assert_same(phases, random((2,) * 17, "complex128"), random((34,)))
+
+
+def test_gates_on_both_sides_of_a_density_matrix_merge():
+    def evolve(rho, matrix):
+        for row, column in 2 * [(0, 2), (1, 4)]:
+            rho = turn(matrix.conj(), turn(matrix, rho, row), column)
+        return rho
+
+    assert large(accelerate(evolve), *arguments()[:2])[PAIR] == 1
+    assert_same(evolve, *arguments()[:2])
+
+
+SQUARES = {
+    "abs": lambda x: abs(x) ** 2,
+    "parts": lambda x: x.real**2 + x.imag**2,
+    "conj": lambda x: (x * x.conj()).real,
+}
+
+
+def marginal(p, axis):
+    return p.sum([other for other in range(p.ndim) if other != axis])
+
+
+@pytest.mark.parametrize("name", SQUARES)
+def test_a_sum_of_pauli_terms_takes_one_pass(name):
+    squared, phase = SQUARES[name], np.diag([1, -1j])
+
+    def energy(psi):
+        total = 0
+        for axis in QUBITS:
+            y = turn(HADAMARD, turn(phase, psi, axis), axis)
+            for rotated in (psi, turn(HADAMARD, psi, axis), y):
+                total += (1 + axis) * (marginal(squared(rotated), axis) @ SIGNS)
+        return total + marginal(squared(psi), 0) @ np.ones(2)
+
+    psi = random(SHAPE, "complex128")
+    assert large(accelerate(energy), psi) == {PAIR: 1}
+    assert_same(energy, psi)
+
+
+def test_weighted_sums_of_probabilities_share_a_pass():
+    def spins(psi):
+        p = abs(psi) ** 2
+        return jnp.stack([jnp.sum(p * along(SIGNS + 2, axis)) for axis in QUBITS])
+
+    psi = random(SHAPE, "complex128")
+    assert large(accelerate(spins), psi) == {PAIR: 1}
+    assert_same(spins, psi)
+
+
+@pytest.mark.parametrize("weights", [None, [0.0, 1.0], [1e-9, 1.0]])
+def test_a_small_probability_keeps_its_relative_accuracy(weights):
+    hadamard = HADAMARD.astype(np.float32)
+
+    def probabilities(psi):
+        each = (marginal(abs(turn(hadamard, psi, n)) ** 2, n) for n in QUBITS)
+        return [p[1] if weights is None else p @ np.float32(weights) for p in each]
+
+    psi = np.ones(SHAPE, np.complex64)
+    for axis in QUBITS:
+        psi *= along(np.float32([1.001, 0.999]), axis)
+    with jax.default_matmul_precision("highest"):
+        ours = jax.jit(accelerate(probabilities))(psi)
+    np.testing.assert_allclose(ours, probabilities(psi.astype(complex)), rtol=1e-3)
+
+
+def rotations(angles, psi):
+    for number in range(len(angles)):
+        c, s = jnp.cos(angles[number, 0] / 2), jnp.sin(angles[number, 0] / 2)
+        phase = jnp.diag(jnp.array([1, 0])) + jnp.exp(1j * angles[number, 1]) * np.diag(
+            [0, 1]
+        )
+        psi = turn(phase @ jnp.array([[c, -s], [s, c]]), psi, QUBITS[number % 4])
+    return psi
+
+
+def test_the_building_of_many_gates_is_batched():
+    psi, angles = random(SHAPE, "complex128"), random((48, 2))
+    ours = collections.Counter(
+        each.primitive.name for each in equations(accelerate(rotations), angles, psi)
+    )
+    assert ours["cos"] == ours["sin"] == ours["exp"] == 1
+    assert ours[PAIR] <= 2
+    assert ours.total() < len(list(equations(rotations, angles, psi))) / 2
+    assert_same(rotations, angles, psi)
+
+
+def test_batching_puts_no_nan_into_the_derivative_beside_a_constant_zero():
+    def damp(rates, psi):
+        every = [*rates, *[jnp.zeros(())] * 4]
+        for number, rate in enumerate(every):
+            psi = turn(np.eye(2) + jnp.sqrt(rate) * HADAMARD, psi, QUBITS[number % 4])
+        return psi
+
+    def slope(f):
+        return jax.jit(lambda *xs: jax.jvp(f, xs, xs)[1])(
+            np.full(4, 0.1), random(SHAPE)
+        )
+
+    assert_close(slope(accelerate(damp)), slope(damp), 1e-12)
