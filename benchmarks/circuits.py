@@ -38,8 +38,9 @@ def qaoa(size: str, wrap: Wrap = unchanged) -> Program:
         for gamma, beta in angles:
             for i, j in edges:
                 psi = psi * jnp.exp(-1j * gamma * (spins[i] * spins[j]))
+            mixer = jnp.cos(beta) * np.eye(2) - 1j * jnp.sin(beta) * np.eye(2)[::-1]
             for site in range(qubits):
-                psi = jnp.cos(beta) * psi - 1j * jnp.sin(beta) * jnp.flip(psi, site)
+                psi = jnp.moveaxis(jnp.tensordot(mixer, psi, (1, site)), 0, site)
         probabilities = abs(psi) ** 2
         return sum(jnp.sum(probabilities * (spins[i] * spins[j])) for i, j in edges)
 
