@@ -146,7 +146,9 @@ def test_gates_without_dots_are_not_rounded_to_tf32():
         found = equations(accelerate(circuit), psi, angle)
         pairs = [each for each in found if each.primitive.name == PAIR]
         assert [pair.params["precision"] for pair in pairs] == ["highest"]
-        assert_close(jax.jit(accelerate(circuit))(psi, angle), circuit(psi, angle), 2e-6)
+        assert_close(
+            jax.jit(accelerate(circuit))(psi, angle), circuit(psi, angle), 2e-6
+        )
 
 
 def test_a_run_of_diagonals_on_every_qubit_is_a_few_fused_products():

@@ -6,6 +6,7 @@ whose predecessors are done are tried, because any other would widen the state.
 
 import collections
 import heapq
+import itertools
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,9 @@ _GIVING_UP = 2.0  # A group stops growing at this many times its best cost for a
 # The entries of a long product can span more than the dtype's range, and a state may
 # meet only the least of them. So at most this many operators of a group act in turn.
 _MOST_IN_TURN = 16
+# So many diagonal gates in turn, each on several modes, get a pass of their own. Among
+# other operators they would make each product long, and slow to build.
+_LONG_RUN = 8
 
 
 class Group(NamedTuple):
@@ -59,10 +63,18 @@ class _Search:
         # For each mode, how many of the operators left have it, and the result too.
         self._uses = collections.Counter(self._results[-1])
         self._uses.update(mode for each in self._operators for mode in each.modes)
+        self._in_run: list[bool] = []
+        for is_diagonal, run in itertools.groupby(links, self._is_wide_diagonal):
+            count = len(list(run))
+            self._in_run += [is_diagonal and count >= _LONG_RUN] * count
         self._successors = self._dependencies(links)
         self._awaited = collections.Counter(n for ns in self._successors for n in ns)
         self.ready = {n for n in range(len(links)) if not self._awaited[n]}
         self._done, self._furthest = 0, -1
+
+    def _is_wide_diagonal(self, link: Link) -> bool:
+        is_wide = len(self._modes.finest(link.operator.modes)) > 1
+        return link.node.is_exact and is_wide and link.is_diagonal(self._modes)
 
     def _dependencies(self, links: Sequence[Link]) -> list[set[int]]:
         """For each operator, the ones that must follow it.
@@ -136,9 +148,9 @@ class _Search:
                 group,
                 (_cost.pair_ms(group.pair, self._hardware) + building_ms) / alone_ms,
             )
-            if not ready:
+            alike = (n for n in ready if self._in_run[n] == self._in_run[number])
+            if not (candidates := heapq.nsmallest(_CANDIDATES, alike)):
                 return
-            candidates = heapq.nsmallest(_CANDIDATES, ready)
             number = min(candidates, key=lambda each: self._growth(each, used))
 
     def _is_open(self, mode: str, used: int) -> bool:

@@ -86,12 +86,15 @@ def _restore(dtypes: Sequence[DType], scales: jax.Array) -> list[jax.Array]:
     """Two factors for each pass's scale, as their product might not be in range."""
     if len(scales) == 1:
         scales, dtypes = jnp.pad(scales, [(0, 1), (0, 0)]), 2 * [*dtypes]
-    real, (removed, gains) = jnp.finfo(dtypes[0]).dtype, map(list, scales.T)
-    wanted = _shared_out(gains, jnp.finfo(real).maxexp)
-    shifts = [a - b + c for a, b, c in zip(removed, gains, wanted, strict=True)]
-    halves = [half for x in shifts for half in (x >> 1, x - (x >> 1))]
+    real, (removed, gains) = jnp.finfo(dtypes[0]).dtype, scales.T
+    # Every thread works out all the gains, and keeps one. With a stack, each would take
+    # its own path through the kernel.
+    wanted, places = jnp.zeros_like(gains), lax.iota(np.int32, len(gains))
+    for place, gain in enumerate(_shared_out(list(gains), jnp.finfo(real).maxexp)):
+        wanted = jnp.where(places == place, gain, wanted)
+    halves = ((removed - gains + wanted)[:, None] + lax.iota(np.int32, 2)[None]) >> 1
     # Without the barrier, XLA would repeat all this for each operator.
-    factors = lax.optimization_barrier(_power_of_two(jnp.stack(halves), real))
+    factors = lax.optimization_barrier(_power_of_two(halves.ravel(), real))
     return [x.astype(dtypes[n // 2]) for n, x in enumerate(lax.unstack(factors))]
 
 

@@ -20,7 +20,7 @@ from jax.extend.core import Literal, Var
 
 from jax_cutensor._program.constants import is_small
 from jax_cutensor._program.graph import Graph
-from jax_cutensor._program.linear import Dense, ValueOf
+from jax_cutensor._program.linear import Dense, Reshape, ValueOf
 from jax_cutensor._program.merged.small_products import SmallProducts
 from jax_cutensor._program.modes import Modes
 from jax_cutensor._program.node import Node, donates, variables
@@ -30,10 +30,14 @@ _MOST_TERMS = 1 << 16  # Of one pair.
 
 # In a batch, a derivative of zero is no longer symbolic. Only where these have finite
 # derivatives does that change nothing, so any other node is batched only if constant.
-_SMOOTH = {
+_ENTRYWISE = {
     *("add", "add_any", "sub", "mul", "neg", "sin", "cos", "exp", "conj", "complex"),
-    *("real", "imag", "convert_element_type", "reshape", "squeeze", "transpose"),
-    *("broadcast_in_dim", "concatenate", "stack", "reduce_sum", "copy"),
+    *("real", "imag", "convert_element_type", "copy"),
+}
+_SMOOTH = {
+    *_ENTRYWISE,
+    *("reshape", "squeeze", "transpose", "broadcast_in_dim", "concatenate", "stack"),
+    "reduce_sum",
 }
 _OTHERS = {"div", "sqrt", "integer_pow", "jit"}
 
@@ -89,20 +93,21 @@ def batch_like_nodes(node: Node, graph: Graph) -> None:
 
 
 def _batched(members: list[Any], operands: list[list[Any]]) -> Sequence[jax.Array]:
-    first, columns = members[0], list(zip(*operands, strict=True))
-    axes = [
-        None if isinstance(atom, Literal) or all(x is xs[0] for x in xs) else 0
-        for atom, xs in zip(first.inputs, columns, strict=True)
-    ]
-    stacks = [
-        xs[0] if axis is None else lax.stack(xs)
-        for axis, xs in zip(axes, columns, strict=True)
-    ]
+    first, stacks, axes = members[0], [], []
+    for atom, column in zip(first.inputs, zip(*operands, strict=True), strict=True):
+        is_shared = isinstance(atom, Literal) or all(x is column[0] for x in column)
+        shaped = [
+            lax.reshape(x, atom.aval.shape) for x in column[: 1 if is_shared else None]
+        ]
+        stacks.append(shaped[0] if is_shared else lax.stack(shaped))
+        axes.append(None if is_shared else 0)
     bind = functools.partial(first.primitive.bind, **first.params)
-    (result,) = jax.tree.leaves(
-        jax.vmap(bind, tuple(axes), axis_size=len(members))(*stacks)
-    )
-    return lax.unstack(result)
+    batched = jax.vmap(bind, tuple(axes), axis_size=len(members))
+    results = lax.unstack(*jax.tree.leaves(batched(*stacks)))
+    return [
+        lax.reshape(x, y.output.aval.shape)
+        for x, y in zip(results, members, strict=True)
+    ]
 
 
 def _batched_pairs(
@@ -125,42 +130,46 @@ def _classes(graph: Graph) -> dict[Node, list[Node]]:
 
     Nodes of one class have one depth, so none depends on another.
     """
-    wanted = _builders(graph)
-    numbers: dict[Hashable, int] = collections.defaultdict(itertools.count().__next__)
-    kinds: dict[Var, Hashable] = {}
+    if not (builders := _builders(graph)):
+        return {}
     depths: dict[Node | None, int] = {None: 0}
-    fixed = set(graph.constants)
-    classes = collections.defaultdict(list)
-
-    def kind_of(atom: Any) -> Hashable:
-        return _number(atom) or (atom.aval, kinds.get(atom), atom in fixed)
-
-    for node in graph if wanted else ():
+    for node in graph:
         depths[node] = 1 + max(depths[graph.producer(x)] for x in [None, *node.inputs])
-        if node not in wanted:
-            continue
-        if is_fixed := fixed.issuperset(variables(node.inputs)):
-            fixed.update(node.outputs)
-        if node.name == "slice":
-            kinds[node.output] = kind_of(node.inputs[0])
-        elif (job := _job(node, is_fixed)) is not None:
-            operands = () if isinstance(node, Dense) else map(kind_of, node.inputs)
-            key = (
-                job,
-                depths[node],
-                node.barriers,
-                node.equation.ctx,
-                is_fixed,
-                *operands,
-            )
-            kinds[node.output] = numbers[key]
-            classes[key].append(node)
     # XLA fuses a tiny pair with nothing, so among many even one alone is replaced.
-    pairs = [xs for xs in classes.values() if isinstance(xs[0], Dense)]
-    few = pairs if sum(map(len, pairs)) >= _MANY_PAIRS else []
-    return {
-        xs[0]: xs for xs in [*few, *(x for x in classes.values() if len(x) >= _FEWEST)]
-    }
+    has_many_pairs = sum(isinstance(node, Dense) for node in builders) >= _MANY_PAIRS
+    fixed, classes = set(graph.constants), {}
+    origins: dict[Var, Any] = {}  # The class or the sliced array that each comes from.
+
+    def kind_of(atom: Any, node: Node) -> Hashable:
+        aval = atom.aval
+        # An axis of size 1 makes no difference where no operand is broadcast along it.
+        if node.name in _ENTRYWISE and set(node.sizes) <= {1, node.sizes[-1]}:
+            aval = aval.dtype, aval.weak_type, *(n for n in aval.shape if n > 1)
+        return _number(atom) or (aval, origins.get(atom), atom in fixed)
+
+    for _, level in itertools.groupby(
+        sorted(builders, key=depths.__getitem__), depths.get
+    ):
+        found = collections.defaultdict(list)
+        for node in level:
+            if is_fixed := fixed.issuperset(variables(node.inputs)):
+                fixed.update(node.outputs)
+            if node.name == "slice":
+                origins[node.output] = id(node.inputs[0])
+            elif (job := _job(node, is_fixed)) is not None:
+                kinds = (
+                    []
+                    if isinstance(node, Dense)
+                    else [kind_of(x, node) for x in node.inputs]
+                )
+                found[job, node.barriers, node.equation.ctx, is_fixed, *kinds].append(
+                    node
+                )
+        for first, *others in found.values():
+            if others[_FEWEST - 2 :] or (has_many_pairs and isinstance(first, Dense)):
+                classes[first] = [first, *others]
+                origins |= dict.fromkeys((x.output for x in classes[first]), first)
+    return classes
 
 
 def _job(node: Node, is_fixed: bool) -> Hashable:
@@ -235,9 +244,11 @@ def _has_pairs(graph: Graph) -> bool:
 
 
 def _row(atom: Any, reader: Node, graph: Graph) -> _Row:
-    node = graph.producer(atom, reader)
+    source = atom
+    while isinstance(node := graph.producer(source, reader), Reshape):
+        source = node.inputs[0]
     if node and node.name == "unstack":
-        return _Row(node.inputs[0], (node.params["axis"],), node.outputs.index(atom))
+        return _Row(node.inputs[0], (node.params["axis"],), node.outputs.index(source))
     if node and node.name == "slice" and not node.params["strides"] and node.is_whole:
         before, after = (each.shape for each in node.types)
         axes = tuple(n for n, extent in enumerate(before) if after[n] != extent)
