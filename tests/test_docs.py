@@ -6,7 +6,15 @@ from jax_cutensor import accelerate, contract, explain
 from jax_cutensor._algorithms import bench, target, xla
 from jax_cutensor._primitive import placement
 from jax_cutensor._program import rules
-from tests.helpers import ROOT, assert_close, forget, operands, output_of, reference
+from tests.helpers import (
+    ROOT,
+    assert_close,
+    equations,
+    forget,
+    operands,
+    output_of,
+    reference,
+)
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
@@ -106,17 +114,12 @@ def test_the_manual_s_new_algorithm_needs_only_to_be_registered(imitation, monke
 
 
 def test_the_manual_s_new_rule_needs_only_to_be_listed(monkeypatch):
-    def chain(gate, psi):
-        for _ in range(8):
-            psi = 1.0 * (gate @ psi)
-        return psi
+    def scaled(x):
+        return 2 * (3 * -x)
 
-    def pairs():
-        return sum(group.runs for group in explain(chain, *arrays).pairs)
-
-    arrays, names = operands([(2, 2), (2, 2**19)], "float64"), {}
-    assert pairs() == 8
+    x, names = operands([(4,)], "float64")[0], {}
+    assert len(list(equations(accelerate(scaled), x))) == 3
     exec(examples(ROOT / "docs/contributing.md")[1], names)
     monkeypatch.setattr(rules, "RULES", [names["rule"], *rules.RULES])
-    assert pairs() == 1
-    assert_close(accelerate(chain)(*arrays), chain(*arrays))
+    assert len(list(equations(accelerate(scaled), x))) == 1
+    assert_close(accelerate(scaled)(x), -6 * x)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax_cutensor import accelerate
+from jax_cutensor import accelerate, accelerating
 from tests.helpers import abstract, assert_close, equations, random, with_gradients
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -263,3 +263,34 @@ def test_batching_puts_no_nan_into_the_derivative_beside_a_constant_zero():
         )
 
     assert_close(slope(accelerate(damp)), slope(damp), 1e-12)
+
+
+@pytest.mark.parametrize("wrap", [accelerate, accelerating()])
+def test_a_jvp_rule_whose_operator_is_a_tangent_can_be_transposed(wrap):
+    psi = random(SHAPE)
+
+    @jax.jit
+    def chain(matrix):
+        x = turn(matrix, psi, 0)
+        for axis in 2 * QUBITS:
+            x = turn(HADAMARD, x, axis)
+        return jnp.vdot(psi, x)
+
+    custom = jax.custom_jvp(chain)
+    custom.defjvp(lambda primals, tangents: jax.jvp(chain, primals, tangents))
+    matrix = random((2, 2))
+    assert_close(
+        jax.jit(jax.grad(wrap(custom)))(matrix), jax.grad(chain)(matrix), 1e-12
+    )
+
+
+def test_batched_pairs_stay_linear_in_their_vector():
+    def transposed(wrap, blocks, x):
+        def matvec(x):
+            return sum((block @ block) @ (block @ x) for block in blocks)
+
+        return jax.linear_transpose(wrap(matvec), x)(x)
+
+    arrays = random((16, 3, 3)), random((3, 3))
+    ours = jax.jit(transposed, static_argnums=0)(accelerate, *arrays)
+    assert_close(ours, transposed(lambda f: f, *arrays), 1e-12)

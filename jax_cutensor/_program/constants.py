@@ -66,7 +66,7 @@ def on_the_host(value: Any, aval: Any) -> np.ndarray | None:
 
 
 def is_small(node: Node) -> bool:
-    """Whether it is a pure function of small arrays that are the same on all devices."""
+    """Whether it is a pure function of small arrays, alike on all devices."""
     return (
         node.is_whole and all(map(_is_small, node.types)) and not node.equation.effects
     )

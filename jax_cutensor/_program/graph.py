@@ -29,11 +29,17 @@ T = TypeVar("T")
 
 
 class Rule(NamedTuple):
-    """`edit(node, graph)` is called for each node of a kind, or of a primitive."""
+    """`edit(node, graph)` is called for each node of a kind, or of a primitive.
+
+    Attributes:
+      is_linear: whether its result is still written as linear in each operand. One that
+        stacks or measures operands is not, and JAX could not transpose it.
+    """
 
     pattern: type[Node] | Primitive
     edit: Callable[[Any, "Graph"], None]
     runs_backwards: bool = False
+    is_linear: bool = True
 
     def matches(self, node: Node) -> bool:
         if isinstance(self.pattern, Primitive):
@@ -145,7 +151,7 @@ class Graph:
 
         It is given a function from each of `inputs` to its array. A `shard_map` that
         typed the node is no longer active, so the new variables are told which mesh
-        axes they vary over. That would be wrong for a constant, so there it may use none.
+        axes they vary over. A constant would not vary, so there it may use none.
         """
         inputs = list(dict.fromkeys(variables(inputs)))
 

@@ -19,6 +19,8 @@ FUNCTIONS = (
     *("fwd", "bwd", "remat_rules", "jvp_fun", "jvp_rule"),
     *("f", "solve", "tangent_solve"),
 )
+# `custom_root` calls these on tangents.
+LINEARISED = ("tangent_solve",)
 # This backward rule returns nothing, and adds to its arguments instead.
 ACCUMULATING_RULE = "bwd_accums"
 

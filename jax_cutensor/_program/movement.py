@@ -33,7 +33,7 @@ NAMES = frozenset(_MOVES)
 
 
 def moved(node: Node, shape: Sequence[int], *arrays: np.ndarray) -> list[np.ndarray]:
-    """The node's results. Axes that it leaves whole may be shortened, in `shape` too."""
+    """Its results. Axes that it leaves whole may be shortened, in `shape` too."""
     results = _MOVES[node.name](node.params, tuple(shape), *arrays)
     return list(map(np.asarray, results if isinstance(results, list) else [results]))
 

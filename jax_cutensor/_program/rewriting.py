@@ -5,6 +5,7 @@ like a program that is run without being traced, bind primitives that hold more 
 """
 
 import contextlib
+import contextvars
 import functools
 import operator
 import weakref
@@ -21,14 +22,16 @@ from jax_cutensor._primitive import solving
 from jax_cutensor._program import hijax
 from jax_cutensor._program.capture import capture
 from jax_cutensor._program.constants import constants_of
-from jax_cutensor._program.interception import called_by, intercepting
+from jax_cutensor._program.interception import Runner, called_by, intercepting
 from jax_cutensor._program.rules import optimise
 
 # JAX keys its executables on a jaxpr's identity, so each must be rewritten only once.
 # `None` stands for no change: the jaxpr itself would keep its own entry alive.
-_rewritten: weakref.WeakKeyDictionary[Any, dict[Options, Any]] = (
+_rewritten: weakref.WeakKeyDictionary[Any, dict[tuple[Options, bool], Any]] = (
     weakref.WeakKeyDictionary()
 )
+# A JVP rule is written in terms of its tangents, and any operand there may be one.
+_has_tangents = contextvars.ContextVar("has_tangents", default=False)
 
 
 def rewrite(value: Any, options: Options) -> Any:
@@ -40,12 +43,12 @@ def rewrite(value: Any, options: Options) -> Any:
         return getattr(value, "_make", tuple)(items)  # It may be a named tuple.
     if not isinstance(value, Jaxpr | ClosedJaxpr):
         return value
-    versions = _rewritten.setdefault(value, {})
-    if options not in versions:
-        new = versions.setdefault(options, _rewrite_jaxpr(value, options))
+    versions, key = _rewritten.setdefault(value, {}), (options, _has_tangents.get())
+    if key not in versions:
+        new = versions.setdefault(key, _rewrite_jaxpr(value, options))
         if new is not None:
-            _rewritten.setdefault(new, {})[options] = None  # It needs no second pass.
-    return versions[options] or value
+            _rewritten.setdefault(new, {})[key] = None  # It needs no second pass.
+    return versions[key] or value
 
 
 def rewriting_calls(options: Options | None) -> contextlib.AbstractContextManager[None]:
@@ -68,7 +71,9 @@ def _rewrite_jaxpr(jaxpr: Any, options: Options) -> Any | None:
         inner = rewrite(bare, options)
         return None if inner is bare else jaxpr.replace(jaxpr=inner)
     equations = [_rewrite_parameters(equation, options) for equation in bare.eqns]
-    equations = optimise(equations, bare.outvars, options, constants)
+    equations = optimise(
+        equations, bare.outvars, options, constants, _has_tangents.get()
+    )
     if _are_identical(equations, bare.eqns):
         return None
     return _compat.with_equations(jaxpr, equations)
@@ -86,7 +91,9 @@ def _rewrite_parameters(equation: JaxprEqn, options: Options) -> JaxprEqn:
 
 def _parameter(name: str, value: Any, options: Options) -> Any:
     if name in _compat.RULE_TRACERS:
-        return called_by(lambda trace_rule: rewrite(trace_rule(), options), value)
+        return _called_by(
+            lambda trace_rule: rewrite(trace_rule(), options), name, value
+        )
     if name == _compat.BACKWARD_RULE and isinstance(value, WrappedFun):
         return called_by(functools.partial(_run_rule, options), value)
     if name == hijax.PARAMETER:
@@ -101,7 +108,21 @@ def _hijax_parameter(options: Options, name: str, value: Any) -> Any:
         runner = functools.partial(run_piecewise, options)
     else:
         return rewrite(value, options)
-    return jax.tree.map(functools.partial(called_by, runner), value)
+    return jax.tree.map(functools.partial(_called_by, runner, name), value)
+
+
+def _called_by(runner: Runner, name: str, function: Any) -> Any:
+    """As `called_by`, for a parameter or a primitive whose name may show a JVP rule."""
+
+    def with_tangents(thunk: Callable[[], Any]) -> Any:
+        token = _has_tangents.set(True)
+        try:
+            return runner(thunk)
+        finally:
+            _has_tangents.reset(token)
+
+    is_jvp = "jvp" in name or name in hijax.LINEARISED
+    return called_by(with_tangents if is_jvp else runner, function)
 
 
 def _run_rule(options: Options, rule: Callable[[], Any]) -> Any:
@@ -129,9 +150,10 @@ def _bind_rewritten(
     if "subfuns" in params:
         # Derivative rules may run later, when other options are in force.
         primal, *rules = params["subfuns"]
+        runner = functools.partial(run_piecewise, options)
         functions = (
             called_by(functools.partial(run_piecewise, fixed), primal),
-            *(called_by(functools.partial(run_piecewise, options), f) for f in rules),
+            *(_called_by(runner, primitive.name, rule) for rule in rules),
         )
         return primitive.bind(*args, **{**params, "subfuns": functions})
     params = {name: _parameter(name, x, options) for name, x in params.items()}

@@ -275,7 +275,7 @@ class Program:
         return observe
 
     def _measurement(self):
-        """Probabilities of some axes, perhaps after a constant unitary, or their mean."""
+        """Some axes' probabilities, perhaps after a unitary, or a mean over them."""
         sites, size = sorted(self._sites()), math.prod(self.shape)
         others = tuple(a for a in range(len(self.shape)) if a not in sites)
         extents = [self.shape[site] for site in sites]

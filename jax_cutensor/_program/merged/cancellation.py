@@ -36,7 +36,7 @@ def act_apart(links: Sequence[Link], modes: Modes) -> bool:
 def known_matrices(
     links: Sequence[Link], graph: Graph, modes: Modes
 ) -> list[np.ndarray] | None:
-    """Each operator as a stack of matrices, if all are known before the program runs."""
+    """Each operator as a stack of matrices, if all are constants."""
     if any(graph.constant(x) is None for link in links for x in link.needs):
         return None
     return [_matrices(link, link.array(graph.constant), modes) for link in links]

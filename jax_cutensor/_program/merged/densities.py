@@ -247,7 +247,7 @@ class Densities:
         modes, observables = self._modes, [self._observables[n] for n in numbers]
         inputs = [self._density(number, self._fates[number]) for number in numbers]
         inputs += [modes.tensor(x.operator) for each in observables for x in each.links]
-        products = SmallProducts(inputs, modes.extents)
+        products = SmallProducts(inputs, modes.extents, marked=len(numbers))
         operators = iter(range(len(numbers), len(inputs)))
         for place, each in enumerate(observables):
             members = [place, *islice(operators, len(each.links))]
@@ -255,7 +255,7 @@ class Densities:
         return products
 
     def _result(self, observable: Observable) -> Tensor:
-        """It is complex if any factor is, although a measurement takes its real part."""
+        """It is complex if any factor is, though a measurement is its real part."""
         parts = *observable.states, *(link.operator for link in observable.links)
         result = self._modes.tensor(observable.result)
         dtype = _dtypes.at_width(result.dtype, *(x.atom.aval.dtype for x in parts))

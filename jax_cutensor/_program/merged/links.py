@@ -1,4 +1,4 @@
-"""Finds a *chain*: small operators that pairs or gates apply in turn to one large state."""
+"""Finds a *chain*: pairs or gates that apply small operators in turn to a state."""
 
 import contextlib
 import math

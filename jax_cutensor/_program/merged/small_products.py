@@ -45,6 +45,7 @@ class Batch(NamedTuple):
     job: str
     sizes: tuple[int, ...]
     dtype: DType
+    marks: tuple[bool, ...]
 
 
 class _Reading(NamedTuple):
@@ -76,9 +77,16 @@ def _wanted(batch: Batch, step: Step) -> list[tuple[int, str]]:
 
 
 class SmallProducts:
-    """Plans first, so that the cost is known before anything is traced."""
+    """Plans first, so that the cost is known before anything is traced.
 
-    def __init__(self, inputs: Sequence[Tensor], extents: Mapping[str, int]) -> None:
+    What comes from the first `marked` inputs is never stacked with what does not. JAX
+    can then transpose the products, if they are linear in those.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Tensor], extents: Mapping[str, int], marked: int = 0
+    ) -> None:
+        self._marks = [number < marked for number in range(len(inputs))]
         self._extents, self._inputs = extents, inputs
         self._modes = [tensor.modes for tensor in inputs]
         self._steps: dict[Step, Batch] = {}
@@ -195,7 +203,9 @@ class SmallProducts:
         out: str,
         dtype: DType,
     ) -> int:
-        batch = Batch(job, tuple(map(self._size, kinds)), dtype)
+        marks = tuple(self._marks[number] for number in operands)
+        self._marks.append(any(marks))
+        batch = Batch(job, tuple(map(self._size, kinds)), dtype, marks)
         self._steps[Step(operands, len(self._modes), kinds)] = batch
         self._modes.append(out)
         return len(self._modes) - 1

@@ -24,6 +24,10 @@ from jax_cutensor._program.rules import (
 )
 
 DOTS = Rule(primitives.dot_general_p, folding.replace_dot)
+_BATCHING = [
+    Rule(Node, batching.batch_like_nodes),
+    Rule(lax.stack_p, batching.restack),
+]
 RULES = [
     *(Rule(routine, factorisations.use_solvers) for routine in solving.ROUTINES),
     Rule(primitives.scatter_p, scatters.scatter_at_once),
@@ -32,12 +36,12 @@ RULES = [
     Rule(Dense, folding.write_through_views),
     Rule(primitives.jit_p, calls.inline),
     # Observables come first, because they take their operators out of the chains.
-    Rule(Node, observables.share_densities),
-    Rule(Node, chains.merge_chain, runs_backwards=True),
+    Rule(Node, observables.share_densities, is_linear=False),
+    Rule(Node, chains.merge_chain, runs_backwards=True, is_linear=False),
     Rule(Node, calls.restore),
     Rule(Node, batching.share_equal_nodes),
     # Batched pairs leave a view of each result, which the second round batches.
-    *2 * [Rule(Node, batching.batch_like_nodes), Rule(lax.stack_p, batching.restack)],
+    *2 * _BATCHING,
     Rule(Sum, sums.fuse_sum),
     Rule(contract_add_p, sums.overwrite_addend),
 ]
@@ -48,9 +52,9 @@ def optimise(
     outputs: Sequence[Any],
     options: Options,
     constants: Mapping[Any, Any],
+    has_tangents: bool,
 ) -> list[JaxprEqn]:
     """Equations with the same `outputs`. Those that do not change are not copied."""
-    return [
-        node.equation
-        for node in Graph(equations, outputs, options, constants).apply(RULES)
-    ]
+    rules = (rule for rule in RULES if rule.is_linear or not has_tangents)
+    graph = Graph(equations, outputs, options, constants).apply(rules)
+    return [node.equation for node in graph]

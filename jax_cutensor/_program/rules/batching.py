@@ -1,6 +1,6 @@
-"""Batches small nodes that differ only in their numbers, such as those that build gates.
+"""Batches small nodes that differ only in their numbers, as those of gates do.
 
-Each class of like nodes becomes a `stack` of their operands, one node, and an `unstack`.
+A class of like nodes becomes a `stack` of their operands, one node, and an `unstack`.
 Another rule removes each `stack` of what was just unstacked, so a whole subgraph ends
 up batched. XLA then has far less to compile, and to launch.
 """
@@ -9,6 +9,7 @@ import collections
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -133,40 +134,48 @@ def _classes(graph: Graph) -> dict[Node, list[Node]]:
     if not (builders := _builders(graph)):
         return {}
     depths: dict[Node | None, int] = {None: 0}
+    # Each argument has a bit. Only arrays that depend on the same ones are stacked, so
+    # that JAX can still tell which are linear in an argument, and transpose those.
+    bits = (1 << n for n in itertools.count())
+    arguments: dict[Var, int] = collections.defaultdict(bits.__next__)
+    arguments |= dict.fromkeys(graph.constants, 0)
     for node in graph:
         depths[node] = 1 + max(depths[graph.producer(x)] for x in [None, *node.inputs])
+        masks = map(arguments.__getitem__, variables(node.inputs))
+        arguments |= dict.fromkeys(
+            node.outputs, functools.reduce(operator.or_, masks, 0)
+        )
     # XLA fuses a tiny pair with nothing, so among many even one alone is replaced.
     has_many_pairs = sum(isinstance(node, Dense) for node in builders) >= _MANY_PAIRS
-    fixed, classes = set(graph.constants), {}
+    has_large_pair = any(isinstance(x, Dense) and x not in builders for x in graph)
+    classes = {}
     origins: dict[Var, Any] = {}  # The class or the sliced array that each comes from.
 
     def kind_of(atom: Any, node: Node) -> Hashable:
+        if isinstance(node, Dense):
+            return atom.aval.size, isinstance(atom, Var) and arguments[atom]
         aval = atom.aval
         # An axis of size 1 makes no difference where no operand is broadcast along it.
         if node.name in _ENTRYWISE and set(node.sizes) <= {1, node.sizes[-1]}:
             aval = aval.dtype, aval.weak_type, *(n for n in aval.shape if n > 1)
-        return _number(atom) or (aval, origins.get(atom), atom in fixed)
+        return _number(atom) or (aval, origins.get(atom), arguments[atom])
 
     for _, level in itertools.groupby(
         sorted(builders, key=depths.__getitem__), depths.get
     ):
         found = collections.defaultdict(list)
         for node in level:
-            if is_fixed := fixed.issuperset(variables(node.inputs)):
-                fixed.update(node.outputs)
+            is_fixed = not any(arguments[x] for x in node.outputs)
             if node.name == "slice":
                 origins[node.output] = id(node.inputs[0])
             elif (job := _job(node, is_fixed)) is not None:
-                kinds = (
-                    []
-                    if isinstance(node, Dense)
-                    else [kind_of(x, node) for x in node.inputs]
-                )
-                found[job, node.barriers, node.equation.ctx, is_fixed, *kinds].append(
-                    node
-                )
+                kinds = (kind_of(x, node) for x in node.inputs)
+                found[job, node.barriers, node.equation.ctx, *kinds].append(node)
         for first, *others in found.values():
-            if others[_FEWEST - 2 :] or (has_many_pairs and isinstance(first, Dense)):
+            is_batched = 1 + len(others) >= _FEWEST
+            if isinstance(first, Dense):
+                is_batched = has_many_pairs or (is_batched and has_large_pair)
+            if is_batched:
                 classes[first] = [first, *others]
                 origins |= dict.fromkeys((x.output for x in classes[first]), first)
     return classes
@@ -181,8 +190,7 @@ def _job(node: Node, is_fixed: bool) -> Hashable:
             node.can_regroup and is_quick and node.params["options"].route == "auto"
         ):
             return None
-        sizes = (*sorted(node.sizes[:2]), node.sizes[2], pair.size(pair.summed_modes))
-        return pair.out.dtype, sizes
+        return pair.out.dtype, pair.out.size, pair.size(pair.summed_modes)
     is_scaling = node.name == "div" and isinstance(node.inputs[1], Literal)
     if node.name in _SMOOTH or is_scaling or (node.name in _OTHERS and is_fixed):
         is_call_free = len(node.outputs) == 1 and not donates(node.equation)

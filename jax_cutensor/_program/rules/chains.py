@@ -25,9 +25,8 @@ from jax_cutensor._program.merged.operators import Operators
 from jax_cutensor._program.modes import Modes
 from jax_cutensor._program.node import Node
 
-# The operators that are built together take at most this share of the state's memory,
-# or else this many bytes, since each round costs launches of its own.
-_MOST_HELD, _NEGLIGIBLE_BYTES = 1 / 8, 1 << 23
+# The operators that are built together take at most this share of the state's memory.
+_MOST_HELD = 1 / 8
 
 
 def merge_chain(last: Node, graph: Graph) -> None:
@@ -142,7 +141,7 @@ def _rounds(
     products, held = Operators(operators, modes.extents), 0
     for members, pair, _ in groups:
         size = pair.lhs.bytes + sum(operators[number].bytes for number in members)
-        if held and held + size > max(_MOST_HELD * pair.rhs.bytes, _NEGLIGIBLE_BYTES):
+        if held and held + size > _MOST_HELD * pair.rhs.bytes:
             yield products
             products, held = Operators(operators, modes.extents), 0
         products.add(sorted(members), pair.lhs)

@@ -200,7 +200,7 @@ def _relabel(
     result: Named,
     product: Named | None = None,
 ) -> None:
-    """Makes it the pair from `sources` to `result`, still spelt as the dot that it was."""
+    """Makes it the pair from `sources` to `result`, still spelt as its dot was."""
     names: dict[str, str] = {}
     for old, x in zip(pair.params["subscripts"][:2], operands, strict=True):
         names |= zip(old, modes.per_axis(x.modes, x.atom.aval.shape), strict=True)

@@ -1,4 +1,4 @@
-"""Reads a sum of probabilities, such as `(abs(psi) ** 2).sum(axes)`, as an observable."""
+"""Reads a *measurement*, such as `(abs(psi) ** 2).sum(axes)`, as an observable."""
 
 import contextlib
 import itertools
