@@ -71,7 +71,14 @@ def links_into(
             links.append(Link(node, state, operator, result))
             readers = node.nodes if isinstance(node, Gate) else [node]
             result, last = made_only_for(state, readers, near, graph, modes)
+    while links and only_scales(links[-1].node):
+        links.pop()
     return links[::-1]
+
+
+def only_scales(node: Dense) -> bool:
+    """At either end of a chain, XLA or a fused sum multiplies by a number for free."""
+    return node.is_exact and node.sizes[0] == 1
 
 
 def made_only_for(

@@ -13,13 +13,14 @@ from jax_cutensor import _cost
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._program.graph import Graph
-from jax_cutensor._program.linear import Dense, ValueOf
+from jax_cutensor._program.linear import ValueOf
 from jax_cutensor._program.merged import grouping, ranges
 from jax_cutensor._program.merged.links import (
     Link,
     is_worthwhile,
     link_at,
     links_into,
+    only_scales,
 )
 from jax_cutensor._program.merged.operators import Operators
 from jax_cutensor._program.modes import Modes
@@ -33,10 +34,9 @@ def merge_chain(last: Node, graph: Graph) -> None:
     """Merges a chain at its last node, where all its operators are known."""
     modes, limits = Modes(), graph.analysis(_most_links)
     most = limits.get(last, math.inf)
-    if not (most and (like := link_at(last, graph))) or _only_scales(like):
+    if not (most and (like := link_at(last, graph))) or only_scales(like):
         return
     chain = links_into(modes.of(last.output), like, graph, modes, most + 1)
-    chain = list(itertools.dropwhile(lambda link: _only_scales(link.node), chain))
     links, groups = _grouped(chain[len(chain) > most :], modes, graph.hardware)
     limits |= dict.fromkeys((link.node.anchor for link in links), 0)
     if len(links) < len(chain):  # To group all the rest again would be quadratic.
@@ -45,11 +45,6 @@ def merge_chain(last: Node, graph: Graph) -> None:
     is_state = last.output.aval.dtype.kind == "c" or any(x.node.mixes for x in links)
     if groups and is_state and (merged := _merged(links, groups, modes, graph)):
         graph.replace(last, merged)
-
-
-def _only_scales(node: Dense) -> bool:
-    """At either end of a chain, XLA or a fused sum multiplies by a number for free."""
-    return node.is_exact and node.sizes[0] == 1
 
 
 def _most_links(_: Graph) -> dict[Node, float]:

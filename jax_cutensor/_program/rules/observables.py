@@ -24,8 +24,9 @@ def share_densities(node: Node, graph: Graph) -> None:
     """Replaces a whole family of observables, when it is shown the first."""
     families, modes = graph.analysis(_families)
     family = families.get(node, [])
-    # XLA takes one sum of weighted probabilities in one pass too.
-    if family[1:] or any(all(x.sides) if x.node.is_exact else x.links for x in family):
+    # XLA fuses broadcast products into a sum, so a lone observable needs more to gain.
+    links = (link for each in family for link in each.links)
+    if family[1:] or not all(x.node.is_exact and x.is_diagonal(modes) for x in links):
         Densities(family, modes, graph.hardware).replace(graph)
 
 
