@@ -44,6 +44,7 @@ GATES = {
     "a concatenation": lambda x, t: jnp.concatenate([t * x[1:], -x[:1]]),
     "a gather": lambda x, _: x[..., np.array([3, 0, 1, 2, 7, 6, 5, 4])],
     "a mask": lambda x, _: jnp.where(along(SIGNS > 0, 1), x, jnp.flip(x, 4)),
+    "a Hadamard": lambda x, _: jnp.stack([x[0] + x[1], x[0] - x[1]]) / jnp.sqrt(2),
     "a Pauli rotation": lambda x, t: t * x - 1j * jnp.flip(x, (0, 4)),
     "a partial swap": lambda x, t: x + t * jnp.swapaxes(x, 1, 4),
     "a controlled dot": lambda x, t: x.at[1].set(turn(t * HADAMARD, x[1], 1)),
@@ -62,6 +63,8 @@ OTHERS = {
     "a product of halves": lambda x, _: jnp.stack([x[0], x[0] * x[1]]),
     "a traced index": lambda x, t: x.at[(t > 0).astype(int)].multiply(2),
     "an index out of bounds": lambda x, _: x.at[np.array([1, 2])].multiply(2),
+    "a steep difference": lambda x, _: jnp.stack([(x[0] - x[1]) * 1e3 + x[0], x[1]]),
+    "a traced difference": lambda x, t: jnp.stack([(x[0] - x[1]) / t, x[1]]),
     "a roll of the long axis": lambda x, _: jnp.roll(x, 1, 3),
 }
 
@@ -129,6 +132,7 @@ def test_real_data_that_are_only_moved_keep_their_infinities():
     def shuffle(x):
         for axis in 3 * QUBITS:
             x = jnp.roll(x, 1, axis)
+            x = x.at[1].add(x[0] / 4) if axis == 0 else x
         return x
 
     x = np.where(random(SHAPE) > 1, -np.inf, 1)
@@ -294,3 +298,77 @@ def test_batched_pairs_stay_linear_in_their_vector():
     arrays = random((16, 3, 3)), random((3, 3))
     ours = jax.jit(transposed, static_argnums=0)(accelerate, *arrays)
     assert_close(ours, transposed(lambda f: f, *arrays), 1e-12)
+
+
+def test_a_guarded_division_stays_finite():
+    divisors = np.arange(8.0)
+    circuit = between_dots(lambda x, t: jnp.where(divisors > 0, x / (t * divisors), x))
+    assert_close(
+        jax.jit(accelerate(circuit))(*arguments()), circuit(*arguments()), 1e-12
+    )
+
+
+def test_keys_symbolic_shapes_and_long_sums_of_numbers_pass_through():
+    def noisy(key, x):
+        key, x = jax.jit(lambda key, x: (jax.random.split(key)[0], jnp.sin(x)))(key, x)
+        factor = 1.0
+        for _ in range(1500):
+            factor = lax.add(factor, 0.01)
+        return (x + x) * factor
+
+    arrays = jax.random.key(0), random((2**14,))
+    assert_close(accelerate(noisy)(*arrays), noisy(*arrays), 1e-12)
+    shape = jax.export.symbolic_shape("b, 4")
+    exported = jax.export.export(jax.jit(accelerate(lambda x: x + 1)))
+    assert (
+        exported(jax.ShapeDtypeStruct(shape, "f4")).call(np.ones((3, 4), "f4")).sum()
+        == 24
+    )
+
+
+def test_a_nan_in_an_auxiliary_result_stays_out_of_the_gradient():
+    def first(matrix, angles):
+        results = [matrix @ jnp.sin(angles[n]) for n in range(5)]
+        return results[0].sum(), results[1:]
+
+    matrix, angles = random((2, 2)), random((5, 2))
+    angles[3] = np.nan
+    ours, theirs = (
+        jax.grad(lambda x, f=f: f(matrix, x), has_aux=True)(angles)[0]
+        for f in (accelerate(first), first)
+    )
+    assert_close(ours, theirs, 1e-12)
+
+
+def test_an_argument_that_is_not_differentiated_gets_no_tangent():
+    def product(x, *rates):
+        for rate in rates:
+            x = (jnp.sqrt(1 - rate) + np.eye(2)) @ x
+        return x
+
+    slopes = (jax.jit(jax.jacfwd(f, 1)) for f in (accelerate(product), product))
+    assert_close(*(f(np.ones(2), 0.1, 0.2, 0.3, 1.0) for f in slopes), 1e-12)
+
+
+def test_equal_arrays_stay_apart_where_one_is_donated():
+    consume = jax.jit(lambda x: x + 1, donate_argnums=0)
+
+    def f(matrix):
+        first, second = jnp.sin(matrix), jnp.sin(matrix)
+        product = first @ second
+        return consume(first), second @ product, consume(jnp.stack(jnp.unstack(matrix)))
+
+    matrix = jnp.eye(2)
+    assert_close(accelerate(f)(matrix), f(matrix))
+    assert not matrix.is_deleted()
+
+
+def test_a_call_that_vmap_cannot_take_is_not_batched():
+    doubled = jax.jit(lambda x: jax.pure_callback(lambda y: 2 * y, x, x))
+
+    def product(x):
+        for number in range(4):
+            x = doubled(random((2, 2), seed=number)) @ x
+        return x
+
+    assert_close(jax.jit(accelerate(product))(np.ones(2)), product(np.ones(2)), 1e-12)

@@ -15,10 +15,12 @@ from jax_cutensor._program.node import Node
 MOST_ENTRIES = 1 << 12
 
 # These are what indices and constant gates are usually made with.
-_ENTRYWISE: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
+    "div": np.true_divide,
+    "sqrt": np.sqrt,
     "neg": operator.neg,
     "lt": operator.lt,
     "conj": np.conj,
@@ -76,13 +78,16 @@ def _is_small(aval: Any) -> bool:
     return (
         isinstance(aval, jax.core.ShapedArray)
         and isinstance(aval.dtype, np.dtype)
+        and isinstance(aval.size, int)
         and aval.size <= MOST_ENTRIES
         and not aval.manual_axis_type.varying
     )
 
 
 def can_compute(node: Node) -> bool:
-    return node.name in (*movement.NAMES, *_ENTRYWISE, "convert_element_type")
+    if node.name == "div" and node.output.aval.dtype.kind in "iu":
+        return False
+    return node.name in (*movement.NAMES, *_FUNCTIONS, "convert_element_type")
 
 
 def computed(node: Node, *arrays: np.ndarray) -> list[np.ndarray]:
@@ -91,5 +96,5 @@ def computed(node: Node, *arrays: np.ndarray) -> list[np.ndarray]:
     if node.name in movement.NAMES:
         return movement.moved(node, result.shape, *arrays)
     with np.errstate(all="ignore"):
-        x = np.asarray(_ENTRYWISE.get(node.name, lambda x: x)(*arrays))
+        x = np.asarray(_FUNCTIONS.get(node.name, lambda x: x)(*arrays))
         return [(x if result.dtype.kind in "cb" else x.real).astype(result.dtype)]

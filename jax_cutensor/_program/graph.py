@@ -52,6 +52,7 @@ class Graph:
 
     Attributes:
       constants: the jaxpr's small constants that are not traced.
+      has_donation: whether any node deletes an array. Equal arrays then stay apart.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Graph:
             donations += deletes
             barriers += deletes or bool(equation.effects)
             self._add(equation, place, donations, barriers)
+        self.has_donation = donations > 0
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self._nodes)
@@ -115,26 +117,32 @@ class Graph:
         """The value of a small array, if it is known before the program runs."""
         if not isinstance(atom, Var):
             return np.asarray(atom.val, atom.aval.dtype)
-        if atom not in self._values:
-            self._values[atom] = None
-            if atom in self.constants:
-                self._values[atom] = on_the_host(self.constants[atom], atom.aval)
-            elif (node := self.producer(atom)) and is_small(node):
-                self._values |= zip(node.outputs, self._computed(node), strict=False)
+        pending = [atom]
+        while pending:
+            if (x := pending.pop()) in self._values:
+                continue
+            node = self.producer(x)
+            if x in self.constants:
+                self._values[x] = on_the_host(self.constants[x], x.aval)
+            elif not (node and is_small(node)):
+                self._values[x] = None
+            elif missing := [
+                y for y in variables(node.inputs) if y not in self._values
+            ]:
+                pending += [x, *missing]
+            else:
+                values = self._computed(node) or [None] * len(node.outputs)
+                self._values |= zip(node.outputs, values, strict=True)
         return self._values[atom]
 
     def _computed(self, node: Node) -> Sequence[np.ndarray | None]:
+        values: list[Any] = list(map(self.constant, node.inputs))
         if isinstance(function := node.params.get("function"), Constant):
             return [function.array]
-        if not (can_compute(node) or node.name == "jit"):
+        if any(value is None for value in values):
             return ()
-        values = []
-        for atom in node.inputs:
-            if (value := self.constant(atom)) is None:
-                return ()
-            values.append(value)
         if node.name != "jit":
-            return computed(node, *values)
+            return computed(node, *values) if can_compute(node) else ()
         body, given = node.params["jaxpr"].jaxpr, constants_of(node.params["jaxpr"])
         given |= zip(body.invars, values, strict=True)
         inner = Graph(body.eqns, body.outvars, self.options, given)

@@ -84,15 +84,12 @@ class Dense(Node):
     Attributes:
       anchor: the node of the graph that gives its result. That is itself, unless the
         pair is only a reading of other nodes.
-      is_exact: whether those nodes round nothing to TF32.
-      mixes: whether an entry of its result is a sum.
+      is_implied: whether it is such a reading. It then has full precision.
     """
-
-    mixes = True
 
     def __init__(self, equation: JaxprEqn, anchor: Node | None = None) -> None:
         super().__init__(equation)
-        self._anchor, self.is_exact = anchor, anchor is not None
+        self._anchor, self.is_implied = anchor, anchor is not None
 
     @property
     def anchor(self) -> Node:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Var
 from opt_einsum import get_symbol
 
-from jax_cutensor import _cost, _dtypes
+from jax_cutensor import _cost
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Subscripts
 from jax_cutensor._program.gates import matrices, regions
@@ -19,6 +19,7 @@ from jax_cutensor._program.linear import Dense, View, pair_equation
 from jax_cutensor._program.node import SMALLNESS, Node, variables
 
 _MOST_ROWS = 64
+_WORST_CONDITION = 16
 
 
 class Gate(Dense):
@@ -37,7 +38,6 @@ class Gate(Dense):
             *(result.shape[n] for n in rows),
             *(source.shape[n] for n in columns),
         ]
-        self.mixes = bool((pattern.sum(1) > 1).any())
         # A control of a gate is open, but the operator is diagonal along it.
         same = dict(_diagonals(pattern.reshape(extents), len(rows)))
         for place, row in enumerate(rows):
@@ -73,9 +73,10 @@ class Gate(Dense):
 
 
 def gate_into(node: Node, graph: Graph) -> Gate | None:
-    """The gate that ends in a node, if its operator is small and keeps every entry.
+    """The gate that ends in a node, if a small operator can stand for it.
 
     One that drops entries may be there to drop NaNs, which an operator would spread.
+    One that takes differences is exact where they cancel, and an operator is not.
     """
     if node.name not in regions.NAMES or isinstance(node, View) or not node.is_whole:
         return None
@@ -83,7 +84,7 @@ def gate_into(node: Node, graph: Graph) -> Gate | None:
     if (
         len(node.outputs) > 1
         or result.size < regions.LEAST_ENTRIES
-        or _dtypes.real_part(result.dtype) not in (_dtypes.FLOAT32, _dtypes.FLOAT64)
+        or not regions.width_of(node.output)
         or result.weak_type
         or result.manual_axis_type.varying
         or not (region := regions.region_into(node, graph))
@@ -97,6 +98,7 @@ def gate_into(node: Node, graph: Graph) -> Gate | None:
     random = np.random.default_rng(0)
 
     def stand_in(atom: Any) -> np.ndarray:
+        """With random factors, only entries that are always zero come out as zero."""
         known = graph.constant(atom)
         return (
             np.asarray(random.uniform(1, 2, atom.aval.shape))
@@ -108,8 +110,32 @@ def gate_into(node: Node, graph: Graph) -> Gate | None:
         found = matrices.matrix(region, axes, sorted(axes.open), stand_in, graph)
     except matrices.UnknownError:
         return None
-    entries = found.reshape(len(found), diagonal, -1) != 0
-    return Gate(region, axes, entries.any(1), graph) if entries.any(0).all() else None
+    found = found.reshape(len(found), diagonal, -1)
+    entries = found != 0
+    if not entries.any(0).all() or _may_cancel(region, found, graph):
+        return None
+    return Gate(region, axes, entries.any(1), graph)
+
+
+def _may_cancel(region: regions.Region, found: np.ndarray, graph: Graph) -> bool:
+    """Whether it is constant and ill-conditioned, or scales a sum by what is traced."""
+    sums: set[Any] = set()
+    is_constant = True
+    for step in region.steps:
+        is_traced = any(graph.constant(x.atom) is None for x in step.factors)
+        is_constant &= not is_traced
+        if is_traced and sums.intersection(step.pieces):
+            return True
+        if step.node.name in (*regions.SUMS, "scatter-add") or sums & {*step.pieces}:
+            sums.update(step.node.outputs)
+    if not np.isfinite(found).all():
+        return True
+    has_sums = ((found != 0).sum(2) > 1).any()
+    return bool(
+        is_constant
+        and has_sums
+        and (np.linalg.cond(found.swapaxes(0, 1)) > _WORST_CONDITION).any()
+    )
 
 
 def _diagonals(pattern: np.ndarray, rows: int) -> Iterator[tuple[int, int]]:

@@ -64,6 +64,8 @@ def _stacked(rows: _Rows) -> Any:
 
 
 def _listed(array: Any) -> _Rows:
+    if len(array) == 1:
+        return [array.reshape(array.shape[1:])]
     return list(array if isinstance(array, np.ndarray) else lax.unstack(array))
 
 
@@ -92,17 +94,9 @@ class _Run:
             which, *cases = step.operands
             chosen = self._spread(self._known(which.atom), which, labels, shape)
             lists = [self._rows(x, labels, shape) for x in cases]
-            if np.ptp(chosen.reshape(len(chosen), -1).astype(int), axis=1).any():
-                return [_listed(self._chosen(chosen, lists))]
-            return [[lists[int(n.flat[0])][row] for row, n in enumerate(chosen)]]
+            return [list(map(_selected, chosen, *lists))]
         operands = (self._rows(x, labels, shape) for x in step.operands)
         return [_combined(_ARITHMETIC[node.name], *operands)]
-
-    def _chosen(self, which: np.ndarray, lists: list[_Rows]) -> Any:
-        return sum(
-            _stacked(x) * (which == n).astype(self._zero.dtype)
-            for n, x in enumerate(lists)
-        )
 
     def _known(self, atom: Any) -> np.ndarray:
         if (value := self._graph.constant(atom)) is None:
@@ -227,3 +221,14 @@ class _Run:
 def _combined(function: Callable[..., Any], *lists: _Rows) -> _Rows:
     with np.errstate(all="ignore"):
         return list(map(function, *lists))
+
+
+def _selected(which: np.ndarray, *cases: Any) -> Any:
+    """A case that is not chosen may be infinite, so it is not multiplied by zero."""
+    result = cases[int(which.flat[0])]
+    for number in sorted({*which.astype(int).flat} - {int(which.flat[0])}):
+        is_known = isinstance(result, np.ndarray) and isinstance(
+            cases[number], np.ndarray
+        )
+        result = (np if is_known else jnp).where(which == number, cases[number], result)
+    return result

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Var
 
-from jax_cutensor import _dtypes
 from jax_cutensor._program import movement
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense, Diagonal, Widening
@@ -77,12 +76,18 @@ def region_into(last: Node, graph: Graph) -> Region | None:
     return None
 
 
+def width_of(atom: Any) -> int:
+    """The bits of a part of an entry, or 0 if no gate can have its dtype."""
+    widths = {"float32": 32, "complex64": 32, "float64": 64, "complex128": 64}
+    return widths.get(atom.aval.dtype.name, 0)
+
+
 def _step(node: Node, last: Node, graph: Graph) -> Step | None:
     """The node as a step, if it is linear in its pieces."""
-    if not node.is_whole or node.barriers != last.barriers:
+    if not (node.is_whole and node.outputs) or node.barriers != last.barriers:
         return None
-    width = _dtypes.real_part(last.output.aval.dtype)
-    if _dtypes.real_part(node.output.aval.dtype) != width:
+    width = width_of(last.output)
+    if width_of(node.output) != width:
         return None
     factors = [_factor(x, graph) for x in node.inputs]
     sizes = [factor.atom.aval.size for factor in factors]
@@ -110,8 +115,8 @@ def _step(node: Node, last: Node, graph: Graph) -> Step | None:
     step = Step(node, operands)
     is_valid = (
         step.pieces
-        and all(isinstance(x, Var | Factor) for x in operands)
-        and all(_dtypes.real_part(x.aval.dtype) == width for x in step.pieces)
+        and all(isinstance(x, Var | Factor) for x in operands)  # No piece is a literal.
+        and all(width_of(x) == width for x in step.pieces)
         and all(x.atom.aval.size * SMALLNESS <= last.sizes[-1] for x in step.factors)
     )
     return step if is_valid else None

@@ -74,7 +74,7 @@ class _Search:
 
     def _is_wide_diagonal(self, link: Link) -> bool:
         is_wide = len(self._modes.finest(link.operator.modes)) > 1
-        return link.node.is_exact and is_wide and link.is_diagonal(self._modes)
+        return link.node.is_implied and is_wide and link.is_diagonal(self._modes)
 
     def _dependencies(self, links: Sequence[Link]) -> list[set[int]]:
         """For each operator, the ones that must follow it.
@@ -196,7 +196,7 @@ class _Search:
         summed = (mode for mode in state.modes if mode not in layout)
         modes = "".join(mode for mode in (*layout, *summed) if used[mode])
         dtypes = (self._operators[number].dtype for number in members)
-        like = min((self._nodes[n] for n in members), key=lambda node: node.is_exact)
+        like = min((self._nodes[n] for n in members), key=lambda node: node.is_implied)
         dtype = _dtypes.at_width(like.pair.out.dtype, *dtypes)
         operator = Tensor(modes, self._modes.shape(modes), dtype)
         return Group(members, new_pair(operator, state, layout, like.pair), like)

@@ -62,10 +62,10 @@ def links_into(
     with contextlib.suppress(MisalignedError):
         while len(links) < most and (node := link_at(last, graph)):
             if node.settings[:2] != like.settings[:2] or not (
-                node.is_exact or like.is_exact or node.settings == like.settings
+                node.is_implied or like.is_implied or node.settings == like.settings
             ):
                 break
-            near, like = like.anchor, like if node.is_exact else node
+            near, like = like.anchor, like if node.is_implied else node
             operands = modes.operands(node, result)
             operator, state = sorted(operands, key=lambda x: x.atom.aval.size)
             links.append(Link(node, state, operator, result))
@@ -78,7 +78,7 @@ def links_into(
 
 def only_scales(node: Dense) -> bool:
     """At either end of a chain, XLA or a fused sum multiplies by a number for free."""
-    return node.is_exact and node.sizes[0] == 1
+    return node.is_implied and node.sizes[0] == 1
 
 
 def made_only_for(

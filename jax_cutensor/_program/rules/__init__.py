@@ -10,7 +10,7 @@ from jax_cutensor._options import Options
 from jax_cutensor._primitive import solving
 from jax_cutensor._primitive.adding import contract_add_p
 from jax_cutensor._program.graph import Graph, Rule
-from jax_cutensor._program.linear import Dense, Sum
+from jax_cutensor._program.linear import Dense, Reshape, Sum
 from jax_cutensor._program.node import Node
 from jax_cutensor._program.rules import (
     batching,
@@ -42,6 +42,7 @@ RULES = [
     Rule(Node, batching.share_equal_nodes),
     # Batched pairs leave a view of each result, which the second round batches.
     *2 * _BATCHING,
+    Rule(Reshape, batching.join_reshapes),
     Rule(Sum, sums.fuse_sum),
     Rule(contract_add_p, sums.overwrite_addend),
 ]

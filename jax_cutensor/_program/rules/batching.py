@@ -29,8 +29,7 @@ from jax_cutensor._program.node import Node, donates, variables
 _FEWEST, _MANY_PAIRS = 4, 32
 _MOST_TERMS = 1 << 16  # Of one pair.
 
-# In a batch, a derivative of zero is no longer symbolic. Only where these have finite
-# derivatives does that change nothing, so any other node is batched only if constant.
+# The first two sets have finite derivatives. The others are batched only if constant.
 _ENTRYWISE = {
     *("add", "add_any", "sub", "mul", "neg", "sin", "cos", "exp", "conj", "complex"),
     *("real", "imag", "convert_element_type", "copy"),
@@ -40,7 +39,7 @@ _SMOOTH = {
     *("reshape", "squeeze", "transpose", "broadcast_in_dim", "concatenate", "stack"),
     "reduce_sum",
 }
-_OTHERS = {"div", "sqrt", "integer_pow", "jit"}
+_OTHERS = {"div", "sqrt", "integer_pow"}
 
 
 def share_equal_nodes(node: Node, graph: Graph) -> None:
@@ -53,8 +52,8 @@ def share_equal_nodes(node: Node, graph: Graph) -> None:
 def _first_equals(graph: Graph) -> dict[Var, Var]:
     firsts: dict[Var, Var] = {}
     seen: dict[Hashable, Node] = {}
-    for node in _builders(graph):
-        if node.name == "slice" or _job(node, is_fixed=True) is not None:
+    for node in () if graph.has_donation else _builders(graph):
+        if isinstance(node, Dense) or node.name == "slice" or _is_simple(node):
             operands = (_number(x) or firsts.get(x, x) for x in node.inputs)
             key = node.primitive, *node.params.items(), node.barriers, node.equation.ctx
             if (first := seen.setdefault((*key, *operands), node)) is not node:
@@ -134,17 +133,9 @@ def _classes(graph: Graph) -> dict[Node, list[Node]]:
     if not (builders := _builders(graph)):
         return {}
     depths: dict[Node | None, int] = {None: 0}
-    # Each argument has a bit. Only arrays that depend on the same ones are stacked, so
-    # that JAX can still tell which are linear in an argument, and transpose those.
-    bits = (1 << n for n in itertools.count())
-    arguments: dict[Var, int] = collections.defaultdict(bits.__next__)
-    arguments |= dict.fromkeys(graph.constants, 0)
     for node in graph:
         depths[node] = 1 + max(depths[graph.producer(x)] for x in [None, *node.inputs])
-        masks = map(arguments.__getitem__, variables(node.inputs))
-        arguments |= dict.fromkeys(
-            node.outputs, functools.reduce(operator.or_, masks, 0)
-        )
+    arguments, ends = _dependencies(graph)
     # XLA fuses a tiny pair with nothing, so among many even one alone is replaced.
     has_many_pairs = sum(isinstance(node, Dense) for node in builders) >= _MANY_PAIRS
     has_large_pair = any(isinstance(x, Dense) and x not in builders for x in graph)
@@ -170,7 +161,9 @@ def _classes(graph: Graph) -> dict[Node, list[Node]]:
                 origins[node.output] = id(node.inputs[0])
             elif (job := _job(node, is_fixed)) is not None:
                 kinds = (kind_of(x, node) for x in node.inputs)
-                found[job, node.barriers, node.equation.ctx, *kinds].append(node)
+                found[job, node.barriers, node.equation.ctx, ends[node], *kinds].append(
+                    node
+                )
         for first, *others in found.values():
             is_batched = 1 + len(others) >= _FEWEST
             if isinstance(first, Dense):
@@ -179,6 +172,41 @@ def _classes(graph: Graph) -> dict[Node, list[Node]]:
                 classes[first] = [first, *others]
                 origins |= dict.fromkeys((x.output for x in classes[first]), first)
     return classes
+
+
+def _dependencies(graph: Graph) -> tuple[dict[Var, int], dict[Node, int]]:
+    """As bits, the arguments that lead to each variable, and where each node leads.
+
+    JAX differentiates, maps and transposes a stack as a whole. So nodes are batched
+    only if it would treat them alike whichever arguments and results it were asked for.
+    """
+    bits = (1 << number for number in itertools.count())
+    arguments: dict[Var, int] = collections.defaultdict(bits.__next__)
+    arguments |= dict.fromkeys(graph.constants, 0)
+    results = {x: next(bits) for x in graph.outputs}
+    cut = next(bits)
+    for node in graph:
+        masks = [arguments[x] for x in variables(node.inputs)]
+        masks += [cut] * (node.name == "stop_gradient")
+        arguments |= dict.fromkeys(
+            node.outputs, functools.reduce(operator.or_, masks, 0)
+        )
+    ends: dict[Node, int] = {}
+    for node in reversed(graph):
+        masks = [results.get(x, 0) for x in node.outputs]
+        masks += [ends[reader] for x in node.outputs for reader in graph.readers(x)]
+        is_cut = node.name == "stop_gradient"
+        ends[node] = cut if is_cut else functools.reduce(operator.or_, masks, 0)
+    return arguments, ends
+
+
+def _is_simple(node: Node) -> bool:
+    """Whether it is arithmetic with one result, which `vmap` is sure to take."""
+    if node.name != "jit":
+        return node.name in _SMOOTH or node.name in _OTHERS
+    body = map(Node, node.params["jaxpr"].jaxpr.eqns)
+    is_plain = len(node.outputs) == 1 and not donates(node.equation)
+    return is_plain and all(x.name != "jit" and _is_simple(x) for x in body)
 
 
 def _job(node: Node, is_fixed: bool) -> Hashable:
@@ -192,9 +220,8 @@ def _job(node: Node, is_fixed: bool) -> Hashable:
             return None
         return pair.out.dtype, pair.out.size, pair.size(pair.summed_modes)
     is_scaling = node.name == "div" and isinstance(node.inputs[1], Literal)
-    if node.name in _SMOOTH or is_scaling or (node.name in _OTHERS and is_fixed):
-        is_call_free = len(node.outputs) == 1 and not donates(node.equation)
-        return (node.primitive, *node.params.items()) if is_call_free else None
+    if node.name in _SMOOTH or is_scaling or (is_fixed and _is_simple(node)):
+        return node.primitive, *node.params.items()
     return None
 
 
@@ -224,7 +251,11 @@ def restack(node: Node, graph: Graph) -> None:
     shape, (array, axes, _) = node.types[0].shape, rows[0]
     is_whole = axes == (0,) and array.aval == node.output.aval
     in_order = rows == [_Row(array, axes, number) for number in range(len(rows))]
-    if is_whole and in_order and node.output not in graph.outputs:
+    if (
+        is_whole
+        and in_order
+        and not (node.output in graph.outputs or graph.has_donation)
+    ):
         for reader in graph.readers(node.output):
             graph.rewire(reader, {node.output: array})
         return
@@ -245,6 +276,18 @@ def restack(node: Node, graph: Graph) -> None:
 
     inputs = [row.array for row in rows]
     graph.replace(node, graph.traced(node, run, inputs, node.outputs))
+
+
+def join_reshapes(node: Reshape, graph: Graph) -> None:
+    """Building and batching leave many in turn, and each would be differentiated."""
+    before = graph.producer(node.inputs[0], node)
+    is_second = (
+        node.name == "reshape"
+        and isinstance(before, Reshape)
+        and not graph.has_donation
+    )
+    if before and is_second and is_small(node) and graph.analysis(_has_pairs):
+        graph.rewire(node, {before.output: before.inputs[0]})
 
 
 def _has_pairs(graph: Graph) -> bool:

@@ -1,12 +1,13 @@
 """Lets rules see into `jit`s that may only apply a gate, or a part of one."""
 
-import functools
+import math
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import Var, primitives
 
+from jax_cutensor._options import Options
 from jax_cutensor._program.gates import regions
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense, View
@@ -21,15 +22,19 @@ class _Inlined(NamedTuple):
     arguments: list[Var]
 
 
+# A call with no pair is a part of a gate, such as a roll, and has few nodes.
+_MOST_NODES = 64
+
+# Each call of one jaxpr gets the same answer.
+_weights: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()
 # These are keyed by each call's first node.
 _inlined: weakref.WeakKeyDictionary[Node, _Inlined] = weakref.WeakKeyDictionary()
 
 
 def inline(call: Node, graph: Graph) -> None:
-    opens = functools.partial(_only_contracts, graph=graph)
-    if opens(call):
+    if _opens(call):
         arguments = list(filter(graph.producer, call.inputs))
-        first, *others = graph.replace(call, call.inlined(opens))
+        first, *others = graph.replace(call, call.inlined(_opens))
         _inlined[first] = _Inlined(call, others, arguments)
 
 
@@ -46,27 +51,46 @@ def restore(first: Node, graph: Graph) -> None:
         graph.replace(first, [call.equation], *others)
 
 
-def _only_contracts(call: Node, graph: Graph) -> bool:
-    """Whether the call is a plain `jit` whose large tensors could be those of gates."""
+def _opens(call: Node) -> bool:
+    return _weight(call) <= _MOST_NODES
+
+
+def _weight(call: Node) -> float:
+    """How many nodes a `jit` has, or 0 if one is a pair.
+
+    It is infinite unless the call is plain, and its large tensors could be a gate's.
+    """
     if call.primitive is not primitives.jit_p or not _has_no_settings(call):
-        return False
-    jaxpr = call.params["jaxpr"].jaxpr
-    body = list(Graph(jaxpr.eqns, jaxpr.outvars, graph.options))
+        return math.inf
+    if (jaxpr := call.params["jaxpr"].jaxpr) not in _weights:
+        _weights[jaxpr] = _weight_of(jaxpr)
+    return _weights[jaxpr]
+
+
+def _weight_of(jaxpr: Any) -> float:
+    body = list(Graph(jaxpr.eqns, jaxpr.outvars, Options()))
     results = {*variables(jaxpr.outvars)} - {*jaxpr.invars, *jaxpr.constvars}
-    if len(results) < len(jaxpr.outvars) or not all(x.is_whole for x in body):
-        return False
-    sizes = {node: max(node.sizes, default=0) for node in body}
-    largest = max(sizes.values(), default=0)
-    return bool(body) and all(
-        isinstance(node, View)
-        or (
-            node.name in regions.NAMES and largest >= regions.LEAST_ENTRIES // SMALLNESS
+    if (
+        not body
+        or len(results) < len(jaxpr.outvars)
+        or not all(x.is_whole for x in body)
+    ):
+        return math.inf
+    largest = max(max(node.sizes, default=0) for node in body)
+    parts = regions.NAMES if largest * SMALLNESS >= regions.LEAST_ENTRIES else set()
+
+    def weight(node: Node) -> float:
+        if isinstance(node, Dense) and not node.adds:
+            return 0
+        if _opens(node):
+            return _weight(node)
+        is_small = max(node.sizes, default=0) * SMALLNESS <= largest
+        return (
+            1 if is_small or isinstance(node, View) or node.name in parts else math.inf
         )
-        or (isinstance(node, Dense) and not node.adds)
-        or size * SMALLNESS <= largest
-        or _only_contracts(node, graph)
-        for node, size in sizes.items()
-    )
+
+    weights = list(map(weight, body))
+    return 0 if 0 in weights and math.inf not in weights else sum(weights)
 
 
 def _has_no_settings(call: Node) -> bool:

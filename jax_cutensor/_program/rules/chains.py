@@ -41,14 +41,15 @@ def merge_chain(last: Node, graph: Graph) -> None:
     limits |= dict.fromkeys((link.node.anchor for link in links), 0)
     if len(links) < len(chain):  # To group all the rest again would be quadratic.
         limits[chain[-len(links) - 1].node.anchor] = 2 * len(links)
-    # Real data may hold NaNs or infinities, which moving them does not spread.
-    is_state = last.output.aval.dtype.kind == "c" or any(x.node.mixes for x in links)
+    # Real data may hold NaNs or infinities, which an operator would spread further.
+    has_dot = not all(link.node.is_implied for link in links)
+    is_state = has_dot or last.output.aval.dtype.kind == "c"
     if groups and is_state and (merged := _merged(links, groups, modes, graph)):
         graph.replace(last, merged)
 
 
 def _most_links(_: Graph) -> dict[Node, float]:
-    """For some nodes, the most links of a chain that ends there."""
+    """Notes for one sweep: the most links of a chain that ends in some nodes."""
     return {}
 
 
@@ -118,7 +119,7 @@ def _merged(
 
 def _is_broadcast(group: grouping.Group) -> bool:
     """Whether it is a diagonal that the program did not write as a contraction."""
-    return group.like.is_exact and group.pair.rhs.modes == group.pair.out.modes
+    return group.like.is_implied and group.pair.rhs.modes == group.pair.out.modes
 
 
 def _broadcast_product(pair: Pair, operator: jax.Array, state: jax.Array) -> jax.Array:

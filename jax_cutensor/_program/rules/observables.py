@@ -26,7 +26,7 @@ def share_densities(node: Node, graph: Graph) -> None:
     family = families.get(node, [])
     # XLA fuses broadcast products into a sum, so a lone observable needs more to gain.
     links = (link for each in family for link in each.links)
-    if family[1:] or not all(x.node.is_exact and x.is_diagonal(modes) for x in links):
+    if family[1:] or not all(x.node.is_implied and x.is_diagonal(modes) for x in links):
         Densities(family, modes, graph.hardware).replace(graph)
 
 
