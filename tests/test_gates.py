@@ -93,10 +93,9 @@ def large(function, *arrays):
 
 
 def assert_same(function, *arrays):
-    ours, theirs = (
-        jax.jit(with_gradients(f)) for f in (accelerate(function), function)
-    )
-    assert_close(ours(*arrays), theirs(*arrays), 1e-12)
+    """The reference is not jitted, as JAX 0.11 on a CPU miscompiles some updates."""
+    ours = jax.jit(with_gradients(accelerate(function)))(*arrays)
+    assert_close(ours, with_gradients(function)(*arrays), 1e-12)
 
 
 @pytest.mark.parametrize("name", GATES)

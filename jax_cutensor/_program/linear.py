@@ -210,7 +210,9 @@ def read(equation: JaxprEqn, producer: _Producer) -> Node:
         case "mul" | "div", _:
             return _scaling(node, producer) or node
         case "complex", _:
-            return _scaling_in_parts(node, producer) or node
+            whole, steps = undivided(node, producer)
+            if steps and (scaling := _scaling(whole, producer)):
+                return Diagonal(equation, scaling.operand, scaling.factor, *steps)
     return node
 
 
@@ -256,13 +258,30 @@ def _before_it_varies(atom: Any, producer: _Producer) -> Any:
     return cast.inputs[0] if cast and cast.name == "pvary" else atom
 
 
-def _scaling_in_parts(joining: Node, producer: _Producer) -> Diagonal | None:
-    """Newer JAX scales a complex array by a real number one part at a time."""
-    match [producer(x) for x in joining.inputs]:
-        case [Diagonal() as x, Diagonal() as y] if x.factor == y.factor:
-            match producer(x.operand), producer(y.operand):
-                case Node(name="real") as re, Node(name="imag") as im:
-                    if re.inputs == im.inputs:
-                        whole = re.inputs[0]
-                        return Diagonal(joining.equation, whole, x.factor, x, y, re, im)
-    return None
+def undivided(joining: Node, producer: _Producer) -> tuple[Node, list[Node]]:
+    """Newer JAX scales a complex array by a real one a part at a time.
+
+    For the node that joins the parts, this gives one that scales the whole, and the
+    nodes before it. Any other node is returned as it is.
+    """
+    match [producer(x) for x in joining.inputs] if joining.name == "complex" else None:
+        case [Node(name="mul" | "div") as x, Node() as y] if x.name == y.name:
+            for side in range(1 + (x.name == "mul")):
+                match producer(x.inputs[side]), producer(y.inputs[side]):
+                    case Node(name="real") as re, Node(name="imag") as im:
+                        first, second = x.inputs[1 - side], y.inputs[1 - side]
+                        if re.inputs == im.inputs and _are_same(
+                            first, second, producer
+                        ):
+                            inputs = [re.inputs[0], first]
+                            whole = x.equation.replace(
+                                invars=inputs, outvars=joining.outputs
+                            )
+                            return Node(whole), [x, y, re, im]
+    return joining, []
+
+
+def _are_same(first: Any, second: Any, producer: _Producer) -> bool:
+    x, y = (_before_it_varies(atom, producer) for atom in (first, second))
+    are_numbers = all(not isinstance(z, Var) and not z.aval.shape for z in (x, y))
+    return bool(x.val == y.val) if are_numbers else x is y

@@ -19,7 +19,8 @@ def check(seed):
     arguments = program.arguments()
     plain = with_gradients(program.run)
     with jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.jit(plain)(*arguments)
+        expected = jax.jit(with_gradients(program.run_apart))(*arguments)
+    jax.clear_caches()  # The inner functions would keep the reference's barriers.
     inside = with_gradients(accelerate(program.run))
     for function in (inside, accelerate(plain))[: 1 + (seed % 3 == 0)]:
         actual = jax.jit(function)(*arguments)

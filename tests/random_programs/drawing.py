@@ -3,6 +3,7 @@
 import functools
 import math
 import string
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,7 @@ class Program:
             self.shape += (int(rng.choice(extents)),)
         self.width = rng.choice(["float32", "float64"], p=[0.3, 0.7]).item()
         self.is_complex = rng.random() < 0.75
-        self.operators = []
+        self.operators, self._apart = [], lambda x: x
         self.psi = self._array(self.shape, self.is_complex and rng.random() < 0.8)
         self._body = self._block(depth=0)
         self._observables = [
@@ -51,6 +52,11 @@ class Program:
             return phi, [observe(phi, psi, operators) for observe in self._observables]
 
         return (jax.vmap(one, self._axes) if self._is_batched else one)(*arrays)
+
+    def run_apart(self, *arrays):
+        """The reference. JAX 0.11 on a CPU miscompiles updates without the barrier."""
+        with mock.patch.object(self, "_apart", lax.optimization_barrier):
+            return self.run(*arrays)
 
     def _array(self, shape, is_complex, scale=1.0):
         real, imaginary = scale * self.random.standard_normal((2, *shape))
@@ -160,7 +166,7 @@ class Program:
             return jnp.stack(parts, a)
 
         def updated(change, psi, ops):
-            new = change(psi[*last, index], ops)
+            new = self._apart(change(psi[*last, index], ops))
             return psi.astype(new.dtype).at[*last, index].set(new)
 
         def traced(ops):

@@ -15,7 +15,7 @@ from jax_cutensor._pair import Subscripts
 from jax_cutensor._program.gates import matrices, regions
 from jax_cutensor._program.gates.axes import Axes
 from jax_cutensor._program.graph import Graph
-from jax_cutensor._program.linear import Dense, View, pair_equation
+from jax_cutensor._program.linear import Dense, View, pair_equation, undivided
 from jax_cutensor._program.node import SMALLNESS, Node, variables
 
 _MOST_ROWS = 64
@@ -29,7 +29,7 @@ class Gate(Dense):
         self, region: regions.Region, axes: Axes, pattern: np.ndarray, graph: Graph
     ) -> None:
         self._region, self._axes, self._graph = region, axes, graph
-        self.nodes = [step.node for step in region.steps]
+        self.nodes = region.nodes
         source, result = region.source.aval, region.result.aval
         labels = list(axes.labels[region.result])
         rows = [n for n, label in enumerate(labels) if axes.is_local(label)]
@@ -49,7 +49,7 @@ class Gate(Dense):
         terms = ("".join(map(get_symbol, x)) for x in (own, range(source.ndim), labels))
         sharding = result.sharding.update(spec=jax.P())
         operator = Var(result.update(shape=tuple(shape), sharding=sharding))
-        atoms, last = [operator, region.source, region.result], self.nodes[-1]
+        atoms, last = [operator, region.source, region.result], self.nodes[0]
         super().__init__(
             pair_equation(last, atoms, Subscripts(*terms), graph.options), last
         )
@@ -78,7 +78,8 @@ def gate_into(node: Node, graph: Graph) -> Gate | None:
     One that drops entries may be there to drop NaNs, which an operator would spread.
     One that takes differences is exact where they cancel, and an operator is not.
     """
-    if node.name not in regions.NAMES or isinstance(node, View) or not node.is_whole:
+    name = undivided(node, graph.producer)[0].name
+    if name not in regions.NAMES or isinstance(node, View) or not node.is_whole:
         return None
     result = node.output.aval
     if (

@@ -10,7 +10,7 @@ from jax.extend.core import Var
 
 from jax_cutensor._program import movement
 from jax_cutensor._program.graph import Graph
-from jax_cutensor._program.linear import Dense, Diagonal, Widening
+from jax_cutensor._program.linear import Dense, Widening, undivided
 from jax_cutensor._program.node import SMALLNESS, Node
 
 SUMS = "add", "add_any", "sub"
@@ -48,6 +48,7 @@ class Step(NamedTuple):
 class Region(NamedTuple):
     source: Any
     steps: list[Step]
+    nodes: list[Node]  # Those of the graph, from the last back.
 
     @property
     def result(self) -> Any:
@@ -60,11 +61,18 @@ def region_into(last: Node, graph: Graph) -> Region | None:
     steps: dict[Node, Step] = {}
     pending: set[Any] = set()
     node: Node | None = last
-    while node and len(steps) < _MOST_NODES and (step := _step(node, last, graph)):
-        steps[node] = step
+    while node and len(steps) < _MOST_NODES:
+        whole, parts = undivided(node, graph.producer)
+        if node.barriers != last.barriers or not (step := _step(whole, last, graph)):
+            break
+        steps |= dict.fromkeys([node, *parts], step)
+        if not all(graph.is_read_only_by(part.output, steps) for part in parts):
+            break
         pending = pending.difference(node.outputs).union(step.pieces)
         if len(pending) == 1 and (source := next(iter(pending))).aval.size == size:
-            return Region(source, [*steps.values()][::-1])
+            return Region(
+                source, [*{x.node: x for x in steps.values()}.values()][::-1], [*steps]
+            )
         makers = (graph.producer(x, last) for x in pending)
         node = max(filter(None, makers), key=lambda x: x.place, default=None)
         if node and not all(
@@ -84,7 +92,7 @@ def width_of(atom: Any) -> int:
 
 def _step(node: Node, last: Node, graph: Graph) -> Step | None:
     """The node as a step, if it is linear in its pieces."""
-    if not (node.is_whole and node.outputs) or node.barriers != last.barriers:
+    if not (node.is_whole and node.outputs):
         return None
     width = width_of(last.output)
     if width_of(node.output) != width:
@@ -94,8 +102,6 @@ def _step(node: Node, last: Node, graph: Graph) -> Step | None:
     if isinstance(node, Dense):
         is_plain = node.can_regroup and node.params["options"] == graph.options
         places = [sizes.index(max(sizes))] if is_plain else []
-    elif isinstance(node, Diagonal) and node.steps:
-        return None
     elif node.name == "mul":
         places = [sizes.index(max(sizes))]
     elif node.name in ("div", "neg", "scatter-mul", *READS) or isinstance(

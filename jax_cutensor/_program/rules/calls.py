@@ -77,7 +77,11 @@ def _weight_of(jaxpr: Any) -> float:
     ):
         return math.inf
     largest = max(max(node.sizes, default=0) for node in body)
-    parts = regions.NAMES if largest * SMALLNESS >= regions.LEAST_ENTRIES else set()
+    parts = (
+        {*regions.NAMES, "real", "imag", "complex"}
+        if largest * SMALLNESS >= regions.LEAST_ENTRIES
+        else set()
+    )
 
     def weight(node: Node) -> float:
         if isinstance(node, Dense) and not node.adds:
