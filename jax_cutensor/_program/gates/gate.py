@@ -18,7 +18,8 @@ from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense, View, pair_equation, undivided
 from jax_cutensor._program.node import SMALLNESS, Node, variables
 
-_MOST_ROWS = 64
+# An operator is first worked out in NumPy, so these bound the time of rewriting.
+_MOST_ROWS, _MOST_ENTRIES = 64, 1 << 16
 _WORST_CONDITION = 16
 
 
@@ -94,18 +95,15 @@ def gate_into(node: Node, graph: Graph) -> Gate | None:
     axes = Axes(region)
     rows = max(math.prod(axes.local_shape(piece)) for piece in axes.labels)
     diagonal = math.prod(region.source.aval.shape[n] for n in axes.diagonal)
-    if rows > _MOST_ROWS or rows * rows * diagonal * SMALLNESS > result.size:
+    most = min(_MOST_ENTRIES, result.size // SMALLNESS)
+    if rows > _MOST_ROWS or rows**2 * diagonal > most:
         return None
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(0).uniform
 
     def stand_in(atom: Any) -> np.ndarray:
         """With random factors, only entries that are always zero come out as zero."""
         known = graph.constant(atom)
-        return (
-            np.asarray(random.uniform(1, 2, atom.aval.shape))
-            if known is None
-            else known
-        )
+        return np.asarray(random(1, 2, atom.aval.shape)) if known is None else known
 
     try:
         found = matrices.matrix(region, axes, sorted(axes.open), stand_in, graph)

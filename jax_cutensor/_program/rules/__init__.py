@@ -21,12 +21,13 @@ from jax_cutensor._program.rules import (
     observables,
     scatters,
     sums,
+    tidying,
 )
 
 DOTS = Rule(primitives.dot_general_p, folding.replace_dot)
 _BATCHING = [
     Rule(Node, batching.batch_like_nodes),
-    Rule(lax.stack_p, batching.restack),
+    Rule(lax.stack_p, tidying.restack),
 ]
 RULES = [
     *(Rule(routine, factorisations.use_solvers) for routine in solving.ROUTINES),
@@ -39,10 +40,10 @@ RULES = [
     Rule(Node, observables.share_densities, is_linear=False),
     Rule(Node, chains.merge_chain, runs_backwards=True, is_linear=False),
     Rule(Node, calls.restore),
-    Rule(Node, batching.share_equal_nodes),
+    Rule(Node, tidying.share_equal_nodes),
     # Batched pairs leave a view of each result, which the second round batches.
     *2 * _BATCHING,
-    Rule(Reshape, batching.join_reshapes),
+    Rule(Reshape, tidying.join_reshapes),
     Rule(Sum, sums.fuse_sum),
     Rule(contract_add_p, sums.overwrite_addend),
 ]
