@@ -200,7 +200,7 @@ class Program:
         number = self._operator(shape, 1)
         return self._pick(
             lambda psi, ops: psi * ops[number],
-            lambda psi, ops: psi / (1 + abs(ops[number])),
+            lambda psi, ops: psi / (1 + abs(ops[number] * np.ones((), self.width))),
         )
 
     def _not_linear(self):

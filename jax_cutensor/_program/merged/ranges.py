@@ -79,7 +79,9 @@ def _balance(most: int, stack: jax.Array) -> list[jax.Array]:
     gains = jnp.where(is_normal, biased - (info.maxexp - 2), 0)
     removed = gains - jnp.clip(gains, -most, most)
     factors = _power_of_two(-removed, peaks.dtype).astype(stack.dtype)
-    return [factors[:, None], jnp.stack([removed, gains], 1)]
+    # XLA would give a stack a launch of its own.
+    is_first = lax.iota(np.int32, 2)[None] == 0
+    return [factors[:, None], jnp.where(is_first, removed[:, None], gains[:, None])]
 
 
 def _restore(dtypes: Sequence[DType], scales: jax.Array) -> list[jax.Array]:

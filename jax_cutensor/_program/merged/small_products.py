@@ -6,6 +6,7 @@ it. A dot would cost several launches.
 """
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -121,10 +122,7 @@ class SmallProducts:
         """The results that were asked for, in order."""
         values = {number: arrays[number] for number in self._is_conjugated}
         for batch, steps in self._batches():
-            # Steps whose operands are read alike stand together, and share equations.
-            steps.sort(
-                key=lambda step: [self._reading(*x) for x in _wanted(batch, step)]
-            )
+            steps.sort(key=functools.partial(self._order, batch))
             stack = self._take(batch, steps, values)
             values |= zip(
                 (step.result for step in steps), unstacked(stack), strict=True
@@ -133,6 +131,10 @@ class SmallProducts:
             self._ordered([values[n]], self._reading(n, out.modes), out.shape)
             for n, out in self._results
         ]
+
+    def _order(self, batch: Batch, step: Step) -> Any:
+        """Steps that read alike share equations, and inputs in order share a slice."""
+        return [self._reading(*each) for each in _wanted(batch, step)], step.operands
 
     def _launches(self, batch: Batch, steps: Sequence[Step]) -> int:
         """A stack takes a launch of its own."""
