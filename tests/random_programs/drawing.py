@@ -211,8 +211,8 @@ class Program:
             lambda psi, ops: jnp.flip(psi, site) + ops[number],
             lambda psi, _: psi.at[first].set(1),
             lambda psi, _: psi.at[first].set(psi[first].conj()),
-            lambda psi, _: psi.at[first].multiply(jnp.cos(abs(psi[first]) ** 2)),
-            lambda psi, _: jnp.flip(psi, site) * jnp.cos(psi.ravel()[3].real),
+            lambda psi, _: psi.at[first].multiply(1 / (1 + abs(psi[first]) ** 2)),
+            lambda psi, _: jnp.flip(psi, site) * jnp.tanh(psi.ravel()[3].real),
             lambda psi, _: jnp.where(jnp.arange(psi.shape[-1]) > 0, psi, 0.5),
         )
 
