@@ -57,8 +57,11 @@ class Axes:
         self.diagonal = [n for n in range(len(shape)) if n in self._varied - self.open]
 
     def local_shape(self, piece: Any) -> tuple[int, ...]:
-        """Its shape, with 1 for the axes along which no entry moves."""
-        axes = zip(piece.aval.shape, self.labels[piece], strict=True)
+        return self.shortened(piece.aval.shape, self.labels[piece])
+
+    def shortened(self, shape: Sequence[int], labels: Labels) -> tuple[int, ...]:
+        """The shape, with 1 for the axes along which no entry moves."""
+        axes = zip(shape, labels, strict=True)
         return tuple(n if self.is_local(label) else 1 for n, label in axes)
 
     def is_local(self, label: int | None) -> bool:

@@ -73,12 +73,8 @@ class _Run:
     def __init__(
         self, axes: Axes, value_of: Callable[[Any], Any], graph: Graph, zero: np.ndarray
     ) -> None:
-        self._axes, self._value_of, self._graph, self._zero = (
-            axes,
-            value_of,
-            graph,
-            zero,
-        )
+        self._axes, self._value_of = axes, value_of
+        self._graph, self._zero = graph, zero
         self.rows: dict[Any, _Rows] = {}
 
     def take(self, step: Step) -> list[_Rows]:
@@ -105,10 +101,7 @@ class _Run:
 
     def _rows(self, x: Any, labels: Labels, shape: Sequence[int]) -> _Rows:
         """An operand, which has these labels and this shape once it is broadcast."""
-        local = [
-            n if self._axes.is_local(a) else 1
-            for n, a in zip(shape, labels, strict=True)
-        ]
+        local = self._axes.shortened(shape, labels)
         if not isinstance(x, Factor):
             own = np.arange(len(self.rows[x])).reshape(self._axes.local_shape(x))
             return [self.rows[x][n] for n in np.broadcast_to(own, local).flat]
@@ -142,8 +135,7 @@ class _Run:
         for x, atom in zip(step.operands, node.inputs, strict=True):
             if isinstance(x, Factor):  # These zeros lie beside a piece.
                 labels = self._axes.labels[step.pieces[0]]
-                axes = zip(atom.aval.shape, labels, strict=True)
-                shape = [n if self._axes.is_local(a) else 1 for n, a in axes]
+                shape = self._axes.shortened(atom.aval.shape, labels)
                 numbers.append(np.zeros(shape, int))
             else:
                 own = len(every) + np.arange(len(self.rows[x]))
@@ -159,10 +151,7 @@ class _Run:
         rows = self._rows(step.operands[0], labels, whole.aval.shape)
         kept = {place: labels[n] for n, place in enumerate(places) if place is not None}
         own = tuple(map(kept.get, range(parts.aval.ndim)))
-        local = [
-            n if self._axes.is_local(a) else 1
-            for n, a in zip(parts.aval.shape, own, strict=True)
-        ]
+        local = self._axes.shortened(parts.aval.shape, own)
         if node.name.startswith("dynamic"):
             starts = np.array([self._known(x) for x in node.inputs[-len(shape) :]])
         elif node.params["dimension_numbers"].operand_batching_dims:
