@@ -23,7 +23,8 @@ from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._options import Options
 from jax_cutensor._tuning import chooser
-from jax_cutensor.sparse import BlockSparse, _kernels, _lowering
+from jax_cutensor.sparse import BlockSparse, _algorithms
+from jax_cutensor.sparse._algorithms import kernels
 
 # The subscripts of each step, its operator, and whether that is the first operand.
 _STEPS = [
@@ -122,7 +123,7 @@ def _whole(*operands: BlockSparse) -> BlockSparse:
 @contextlib.contextmanager
 def _contending(name: str, choices: list[Any]) -> Iterator[None]:
     """Traces and lowers as that contender, and lists the problems and their plans."""
-    algorithms, choose = _lowering.BLOCK_SPARSE, chooser.choose
+    algorithms, choose = _algorithms.FOR_PAIRS, chooser.choose
     if name == "libraries":
         algorithms = tuple(each for each in algorithms if each.route != "kernel")
 
@@ -133,7 +134,7 @@ def _contending(name: str, choices: list[Any]) -> Iterator[None]:
 
     with (
         options(route="cutensor" if name == "cutensor" else "auto"),
-        mock.patch.object(_lowering, "BLOCK_SPARSE", algorithms),
+        mock.patch.object(_algorithms, "FOR_PAIRS", algorithms),
         mock.patch.object(chooser, "choose", noted),
     ):
         yield
@@ -178,7 +179,7 @@ def _show_tiles(problem: Any, operands: Sequence[Any], expected: Any) -> float:
     """Times each candidate of the best kernel by itself, beside its estimate."""
     target = Target.on([], Options())
     ranked = min(
-        filter(None, (each.candidates(problem, target) for each in _kernels.KERNELS)),
+        filter(None, (each.candidates(problem, target) for each in kernels.KERNELS)),
         key=lambda candidates: candidates[0][0],
     )
     arrays, errors = [operand.data for operand in operands], []

@@ -4,64 +4,42 @@
     python -m benchmarks.sweep --tenpy    # On the CPU. It needs physics-tenpy.
 
 Ours is `examples/hubbard.py`, from a random state at the full bond. TeNPy first grows
-its bond in sweeps that are not timed. Both then update each pair of sites once in each
+its bond from a product state. Both then update each pair of sites once in each
 direction, with as many steps of Lanczos, and truncate only by the bond.
 """
 
 import argparse
-import collections
 import contextlib
-import functools
 import os
 import pathlib
 import platform
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import jax
 
 from examples import hubbard
-from jax_cutensor import sparse
 
 _COMPILING = "/jax/core/compile/"  # JAX's events for tracing, lowering and compiling.
 _MOST_GROWING_SWEEPS = 12
 
 
 class Stopwatch:
-    """Divides the time among kinds of call, and counts their compiling apart."""
+    """Counts the programs that JAX compiles, and the time that it takes over them."""
 
     def __init__(self) -> None:
-        self.seconds: dict[str, float] = collections.defaultdict(float)
         self.programs = 0
-        self._spans: list[tuple[float, float]] = []
+        self.spans: list[tuple[float, float]] = []
 
     def hear(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
         if event.startswith(_COMPILING):
             self.programs += "backend_compile" in event
             # A span is reported after those inside it, which must not count twice.
-            while self._spans and self._spans[-1][0] >= start_time:
-                inner_start, inner_end = self._spans.pop()
-                self.seconds["compiling"] -= inner_end - inner_start
-            self._spans.append((start_time, end_time))
-            self.seconds["compiling"] += end_time - start_time
-
-    def timed(self, kind: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, which now waits for its operands and then for its results."""
-
-        @functools.wraps(function)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            jax.block_until_ready(args)
-            start = time.perf_counter() - self.seconds["compiling"]
-            result = jax.block_until_ready(function(*args, **kwargs))
-            self.seconds[kind] += (
-                time.perf_counter() - self.seconds["compiling"] - start
-            )
-            return result
-
-        return wrapped
+            while self.spans and self.spans[-1][0] >= start_time:
+                self.spans.pop()
+            self.spans.append((start_time, end_time))
 
 
 @contextlib.contextmanager
@@ -69,19 +47,14 @@ def reported(name: str) -> Iterator[None]:
     watch, start = Stopwatch(), time.perf_counter()
     jax.monitoring.register_event_time_span_listener(watch.hear)
     try:
-        with mock.patch.multiple(
-            sparse,
-            contract=watch.timed("contraction", sparse.contract),
-            svd=watch.timed("factorisation", sparse.svd),
-        ):
-            yield
+        yield
     finally:
         jax.monitoring.unregister_event_time_span_listener(watch.hear)
-    total = time.perf_counter() - start
-    parts = {x: watch.seconds[x] for x in ("contraction", "factorisation", "compiling")}
-    parts["the rest"] = total - sum(parts.values())
-    split = ", ".join(f"{kind} {seconds:.2f}" for kind, seconds in parts.items())
-    print(f"{name}: {total:.2f} s ({split}); {watch.programs} programs", flush=True)
+    total, compiling = time.perf_counter() - start, sum(b - a for a, b in watch.spans)
+    print(
+        f"{name}: {total:.2f} s, with {compiling:.2f} s for {watch.programs} programs",
+        flush=True,
+    )
 
 
 def cpu_name() -> str:
@@ -95,7 +68,7 @@ def ours(sites: int, bond: int, sweeps: int) -> None:
     jax.config.update("jax_enable_x64", True)
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; {cpu_name()}")
     with reported("start"):
-        chain = hubbard.Chain(sites, bond)
+        chain = hubbard.random_chain(sites, bond)
     for number in range(1, sweeps + 1):
         with reported(f"sweep {number}"):
             energy = chain.sweep()
@@ -108,6 +81,7 @@ def with_tenpy(sites: int, bond: int, sweeps: int) -> None:
 
     threads = os.environ.get("OMP_NUM_THREADS", "not set")
     print(f"TeNPy {tenpy.__version__} on {cpu_name()}; OMP_NUM_THREADS {threads}")
+    start = time.perf_counter()
     couplings = {"t": hubbard.HOPPING, "U": hubbard.REPULSION, "mu": 0.0}
     model = tenpy.FermiHubbardChain(
         {"L": sites, "bc_MPS": "finite", "cons_N": "N", "cons_Sz": "Sz", **couplings}
@@ -125,6 +99,7 @@ def with_tenpy(sites: int, bond: int, sweeps: int) -> None:
         engine.sweep()
         if psi.chi == before:
             break
+    print(f"start: {time.perf_counter() - start:.2f} s")
     for number in range(1, sweeps + 1):
         start = time.perf_counter()
         engine.sweep()

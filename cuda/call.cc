@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <complex>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -65,15 +66,24 @@ T Count(const Call& call, const std::string& name) {
   return static_cast<T>(value);
 }
 
-// `newest` is the last format that the call's target has.
-void RequireKnownFormat(const Call& call, int64_t newest = kPlainFormat) {
+// A call's target has the plain format, and perhaps one `other`.
+void RequireKnownFormat(const Call& call, int64_t other = kPlainFormat) {
   auto version = Attribute<int64_t>(call, "version");
-  if (version < kPlainFormat || version > newest) {
+  if (version != kPlainFormat && version != other) {
     throw std::invalid_argument("this program has format " + std::to_string(version) +
                                 ", which needs a later release of jax_cutensor");
   }
-  Require(call.further_operands.size() == (version == kAddingFormat ? 1 : 0),
-          "a call has two operands in format 1, and three in format 2");
+  Require(call.further_operands.size() ==
+              (version == kAddingFormat || version == kTableFormat),
+          "a call has two operands in format 1 or 3, and three in format 2 or 4");
+}
+
+ffi::AnyBuffer TableOf(const Call& call) {
+  RequireKnownFormat(call, kTableFormat);
+  auto table = call.further_operands.get<ffi::AnyBuffer>(0);
+  Require(table.has_value() && table->element_type() == ffi::S32,
+          "the third operand is not a table of int32");
+  return *table;
 }
 
 Addend AddendOf(const Call& call) {
@@ -131,17 +141,35 @@ std::span<const int32_t> Integers(const Call& call, const std::string& name) {
   return {values.begin(), values.size()};
 }
 
-Blocks ReadBlocks(const Call& call) {
-  RequireKnownFormat(call);
+void RequireBlockTypes(const Call& call) {
   ffi::DataType type = call.out.element_type();
   Require(type != ffi::F16 && type != ffi::BF16, "blocks must have 32 bits or 64");
   CommonType(call);  // Throws unless the buffers are of one width.
+}
+
+void RequireCompiledTypes(const Call& call) {
+  std::string types;
+  for (ffi::AnyBuffer buffer : {call.lhs, call.rhs, call.out}) {
+    types.append(types.empty() ? "" : " ").append(DtypeName(buffer.element_type()));
+  }
+  Require(types == Attribute<std::string_view>(call, "types"),
+          "the kernel was made for buffers of other types");
+}
+
+Blocks ReadBlocks(const Call& call) {
+  RequireKnownFormat(call, kSignedFormat);
+  RequireBlockTypes(call);
   auto list = [&](const std::string& role, ffi::AnyBuffer buffer) {
     return BlockList{Integers(call, role + "_modes"), Integers(call, role + "_extents"),
                      buffer.element_count()};
   };
-  return {list("lhs", call.lhs), list("rhs", call.rhs), list("out", call.out),
-          Integers(call, "products")};
+  Blocks blocks(list("lhs", call.lhs), list("rhs", call.rhs), list("out", call.out),
+                Integers(call, "products"));
+  Require(blocks.lhs.covered() == call.lhs.element_count() &&
+              blocks.rhs.covered() == call.rhs.element_count() &&
+              blocks.out.covered() == call.out.element_count(),
+          "the blocks do not add up to the buffers' sizes");
+  return blocks;
 }
 
 std::shared_ptr<const Work> ProductFor(const ActiveDevice& device, const Call& call,
@@ -159,12 +187,16 @@ std::shared_ptr<const Work> ProductFor(const ActiveDevice& device, const Call& c
 }  // namespace
 
 Memory MemoryOf(const Call& call) {
-  return {call.lhs.untyped_data(),
-          call.rhs.untyped_data(),
-          call.out.untyped_data(),
-          call.workspace.untyped_data(),
-          call.workspace.size_bytes(),
-          call.further_operands.empty() ? Addend{} : AddendOf(call)};
+  Memory memory{call.lhs.untyped_data(), call.rhs.untyped_data(),
+                call.out.untyped_data(), call.workspace.untyped_data(),
+                call.workspace.size_bytes()};
+  if (call.further_operands.empty()) return memory;
+  if (Attribute<int64_t>(call, "version") == kAddingFormat) {
+    memory.addend = AddendOf(call);
+  } else {
+    memory.table = TableOf(call).untyped_data();
+  }
+  return memory;
 }
 
 std::shared_ptr<const Work> PlanFor(const ActiveDevice& device, const Call& call) {
@@ -240,12 +272,7 @@ std::shared_ptr<const Work> NativeProductFor(const ActiveDevice& device,
 std::shared_ptr<const Work> TableLaunchFor(const ActiveDevice& device,
                                            const Call& call) {
   Blocks blocks = ReadBlocks(call);
-  std::string types;
-  for (ffi::AnyBuffer buffer : {call.lhs, call.rhs, call.out}) {
-    types.append(types.empty() ? "" : " ").append(DtypeName(buffer.element_type()));
-  }
-  Require(types == Attribute<std::string_view>(call, "types"),
-          "the kernel was made for buffers of other types");
+  RequireCompiledTypes(call);
   return std::make_shared<TableLaunch>(
       device, Attribute<std::string_view>(call, "image"), blocks,
       Integers(call, "order"), Tiling::Of(Integers(call, "tiling")),
@@ -276,15 +303,44 @@ std::shared_ptr<const Work> SolverLaunchFor(const ActiveDevice& device,
       /*swap_operands=*/false, "solve");
 }
 
+std::shared_ptr<const Work> OperandLaunchFor(const ActiveDevice& device,
+                                             const Call& call) {
+  OperandLaunch::Bytes bytes{TableOf(call).size_bytes(), call.lhs.size_bytes(),
+                             call.rhs.size_bytes(), call.out.size_bytes(),
+                             call.workspace.size_bytes()};
+  RequireCompiledTypes(call);
+  auto grids = Values<int32_t>(call, "grids");
+  std::vector<OperandLaunch::Kernel> kernels;
+  std::istringstream names(std::string(Attribute<std::string_view>(call, "kernels")));
+  for (std::string name; names >> name;) {
+    size_t place = 2 * kernels.size();
+    Require(place + 1 < grids.size(), "a kernel lacks its grid");
+    kernels.push_back({name, static_cast<uint32_t>(grids[place]),
+                       static_cast<uint32_t>(grids[place + 1])});
+  }
+  return std::make_shared<OperandLaunch>(device,
+                                         Attribute<std::string_view>(call, "image"),
+                                         kernels, Count<uint32_t>(call, "threads"), bytes);
+}
+
 void RunOnHost(const Call& call, const Helpers& helpers) {
+  ffi::AnyBuffer table = TableOf(call);
+  RequireBlockTypes(call);
+  Description description(
+      {table.typed_data<int32_t>(), table.element_count()},
+      {call.lhs.element_count(), call.rhs.element_count(), call.out.element_count()});
+  Blocks blocks = description.blocks();
+
   auto on_host = [](ffi::AnyBuffer buffer) {
     ffi::DataType type = buffer.element_type();
     bool is_complex = type == ffi::C64 || type == ffi::C128;
     return HostBuffer{buffer.untyped_data(), is_complex ? 2u : 1u};
   };
   ffi::DataType type = call.out.element_type();
-  ContractOnHost(ReadBlocks(call), on_host(call.lhs), on_host(call.rhs),
-                 on_host(call.out), type == ffi::F64 || type == ffi::C128, helpers);
+  std::span out(static_cast<char*>(call.out.untyped_data()), call.out.size_bytes());
+  std::ranges::fill(out.subspan(blocks.out.covered() * ffi::ByteWidth(type)), '\0');
+  ContractOnHost(blocks, on_host(call.lhs), on_host(call.rhs), on_host(call.out),
+                 type == ffi::F64 || type == ffi::C128, helpers);
 }
 
 }  // namespace jax_cutensor

@@ -129,6 +129,7 @@ Stages KernelStages() { return kStages<LaunchFor, kFitForGraphs>; }
 Stages SparseStages() { return kStages<SparsePlanFor>; }
 Stages EmulatedStages() { return kStages<EmulatedProductFor, kFitForGraphs>; }
 Stages TableStages() { return kStages<TableLaunchFor, kFitForGraphs>; }
+Stages OperandStages() { return kStages<OperandLaunchFor, kFitForGraphs>; }
 Stages SolverStages() { return kStages<SolverLaunchFor, kFitForGraphs>; }
 Stages ProductStages() { return kStages<NativeProductFor, kFitForGraphs>; }
 

@@ -15,6 +15,7 @@ Stages KernelStages();
 Stages SparseStages();
 Stages EmulatedStages();
 Stages TableStages();
+Stages OperandStages();
 Stages SolverStages();
 Stages ProductStages();
 

@@ -154,7 +154,7 @@ void ContractTile(const Job& job, uint32_t block, uint32_t index, Scratch& scrat
     }
   }
   for (uint32_t i = blocks.starts[block]; i < blocks.starts[block + 1]; ++i) {
-    auto [lhs, rhs] = blocks.products[i];
+    auto [lhs, rhs, is_negated] = blocks.products[i];
     uint32_t terms = blocks.lhs.Size(lhs, kColumns);
     for (uint32_t term = 0; term < terms; term += kTileTerms) {
       tile.terms = std::min(kTileTerms, terms - term);
@@ -169,7 +169,7 @@ void ContractTile(const Job& job, uint32_t block, uint32_t index, Scratch& scrat
         a.template CopyStrips<kPatchRows>(p, scratch.rows[p]);
         for (size_t q = 0; q < b.parts; ++q) {
           if ((p ^ q) >= job.out.parts) continue;  // The result keeps the real part.
-          AddProduct(scratch.rows[p], scratch.columns[q], p && q ? -1 : 1, tile,
+          AddProduct(scratch.rows[p], scratch.columns[q], (p && q) != is_negated ? -1 : 1, tile,
                      scratch.sums[p ^ q]);
         }
       }

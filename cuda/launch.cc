@@ -1,9 +1,11 @@
 #include "launch.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 
 #include "cache.h"
+#include "require.h"
 
 namespace jax_cutensor {
 
@@ -87,7 +89,7 @@ Launch::Launch(const ActiveDevice& device, std::string_view image,
 }
 
 void Launch::Run(const ActiveDevice&, const Memory& memory, cudaStream_t stream) const {
-  auto [a, b, out, partials, unused, addend] = memory;
+  auto [a, b, out, partials, unused, addend, no_table] = memory;
   if (swap_operands_) std::swap(a, b);
   RequireAligned(a), RequireAligned(b), RequireAligned(out),
       RequireAligned(addend.data);
@@ -103,6 +105,38 @@ void Launch::Run(const ActiveDevice&, const Memory& memory, cudaStream_t stream)
   };
   enqueue(kernel_, grid_.blocks, grid_.shared_bytes);
   if (add_partials_) enqueue(add_partials_, grid_.adding_blocks, 0);
+}
+
+OperandLaunch::OperandLaunch(const ActiveDevice& device, std::string_view image,
+                             const std::vector<Kernel>& kernels, uint32_t threads,
+                             Bytes bytes)
+    : module_(CachedModule(device, std::string(image))),
+      processors_(static_cast<uint32_t>(device.Attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT))),
+      threads_(threads),
+      bytes_(bytes) {
+  constexpr uint64_t kHeaderBytes = 64;
+  Require(std::min(bytes.table, bytes.workspace) >= kHeaderBytes,
+          "the table or the workspace is too small for its header");
+  for (const Kernel& kernel : kernels) {
+    kernels_.emplace_back(module_->Kernel(kernel.name.c_str()), kernel);
+    AllowAllSharedMemory(device, kernels_.back().first);
+  }
+}
+
+void OperandLaunch::Run(const ActiveDevice&, const Memory& memory,
+                        cudaStream_t stream) const {
+  auto [a, b, out, workspace, unused, no_addend, table] = memory;
+  RequireAligned(a), RequireAligned(b), RequireAligned(out);
+  RequireAligned(workspace), RequireAligned(table);
+  struct {
+    const void* table;
+    Bytes bytes;
+  } operands{table, bytes_};
+  void* arguments[] = {&a, &b, &out, &workspace, &operands};
+  for (const auto& [function, kernel] : kernels_) {
+    GetDriver().LaunchKernel(function, kernel.blocks_per_processor * processors_, 1, 1, threads_, 1, 1,
+                             kernel.shared_bytes, stream, arguments, /*extra=*/nullptr);
+  }
 }
 
 }  // namespace jax_cutensor

@@ -1,6 +1,7 @@
 // The Python module. jax_cutensor/_native.pyi describes it.
 
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -14,10 +15,12 @@
 #include "contraction.h"
 #include "device.h"
 #include "handler.h"
+#include "host.h"
 #include "launch.h"
 #include "libraries.h"
 #include "plan.h"
 #include "product.h"
+#include "require.h"
 #include "sparse_plan.h"
 #include "stopwatch.h"
 #include "table.h"
@@ -37,9 +40,9 @@ using GridTuple = std::tuple<uint32_t, uint32_t, uint32_t, uint32_t>;
 using MatricesTuple = std::tuple<std::array<int64_t, 3>, std::string>;
 using ProductTuple =
     std::tuple<std::string, MatricesTuple, MatricesTuple, MatricesTuple>;
-using Integers = std::vector<int32_t>;
-using BlockTuple = std::tuple<Integers, Integers, uint64_t>;
-using TableTuple = std::tuple<std::array<BlockTuple, 3>, Integers, Integers, Integers>;
+template <typename... Constraints>
+using Flat = nb::ndarray<nb::ndim<1>, nb::c_contig, nb::device::cpu, Constraints...>;
+using Words = Flat<const int32_t>;
 using MemoryTuple = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uint64_t>;
 
 Contraction FromTuple(const ContractionTuple& contraction) {
@@ -69,7 +72,7 @@ uint64_t Suggest(int ordinal, const ContractionTuple& contraction) {
   return SuggestedWorkspace(ActiveDevice(ordinal), FromTuple(contraction));
 }
 
-uint64_t Require(int ordinal, const ContractionTuple& contraction,
+uint64_t RequireDense(int ordinal, const ContractionTuple& contraction,
                  const PreferenceTuple& preference) {
   return CachedPlan(ActiveDevice(ordinal), FromTuple(contraction),
                     FromTuple(preference))
@@ -139,19 +142,37 @@ double TimeLaunch(int ordinal, const nb::bytes& image, const nb::bytes& geometry
   return Milliseconds(device, launch, FromTuple(memory), runs);
 }
 
-double TimeTable(int ordinal, const nb::bytes& image, const TableTuple& table,
-                 uint64_t out_item_bytes, const MemoryTuple& memory, int runs) {
-  auto image_view = View(image);
-  nb::gil_scoped_release release;
-  auto read = [](const BlockTuple& tensor) {
-    const auto& [modes, extents, size] = tensor;
-    return BlockList{modes, extents, size};
+// Python's own tables fit the buffers that it gives them, whatever their sizes are.
+Description Describe(const Words& words) {
+  return {{words.data(), words.size()}, {UINT64_MAX, UINT64_MAX, UINT64_MAX}};
+}
+
+nb::bytes LayOutTable(const Words& table, const std::vector<int32_t>& tiling) {
+  std::string bytes = LayOutOperand(Describe(table), Tiling::Of(tiling));
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+void ContractArrays(const Words& table, const Flat<nb::ro>& lhs, const Flat<nb::ro>& rhs,
+                    const Flat<>& out) {
+  bool is_double = out.dtype() == nb::dtype<double>() || out.itemsize() == 16;
+  auto on_host = [&](const auto& array) {
+    size_t parts = array.itemsize() / (is_double ? 8 : 4);
+    Require(parts == 1 || parts == 2, "the buffers differ in width");
+    return HostBuffer{const_cast<void*>(static_cast<const void*>(array.data())), parts};
   };
-  const auto& [tensors, products, order, tiling] = table;
-  Blocks blocks(read(tensors[0]), read(tensors[1]), read(tensors[2]), products);
+  Description description({table.data(), table.size()}, {lhs.size(), rhs.size(), out.size()});
+  ContractOnHost(description.blocks(), on_host(lhs), on_host(rhs), on_host(out), is_double, Helpers{});
+}
+
+double TimeTable(int ordinal, const nb::bytes& image, const Words& table,
+                 const std::vector<int32_t>& tiling, uint64_t out_item_bytes,
+                 const MemoryTuple& memory, int runs) {
+  auto image_view = View(image);
+  Description description = Describe(table);
+  nb::gil_scoped_release release;
   ActiveDevice device(ordinal);
-  TableLaunch launch(device, image_view, blocks, order, Tiling::Of(tiling),
-                     out_item_bytes);
+  TableLaunch launch(device, image_view, description.blocks(), description.order,
+                     Tiling::Of(tiling), out_item_bytes);
   return Milliseconds(device, launch, FromTuple(memory), runs);
 }
 
@@ -159,6 +180,10 @@ void FillWith(int ordinal, CUdeviceptr data, uint64_t bytes, const nb::bytes& pa
   auto view = View(pattern);
   nb::gil_scoped_release release;
   Fill(ActiveDevice(ordinal), data, bytes, view);
+}
+
+void CopyOn(int ordinal, CUdeviceptr to, CUdeviceptr from, uint64_t bytes) {
+  Copy(ActiveDevice(ordinal), to, from, bytes);
 }
 
 nb::dict Properties(int ordinal) {
@@ -206,6 +231,7 @@ NB_MODULE(_native, m) {
   m.def("sparse_stages", [] { return Capsules(SparseStages()); });
   m.def("emulated_stages", [] { return Capsules(EmulatedStages()); });
   m.def("table_stages", [] { return Capsules(TableStages()); });
+  m.def("operand_stages", [] { return Capsules(OperandStages()); });
   m.def("solver_stages", [] { return Capsules(SolverStages()); });
   m.def("product_stages", [] { return Capsules(ProductStages()); });
   m.def("host_handler",
@@ -215,7 +241,7 @@ NB_MODULE(_native, m) {
   using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
   m.def("load", Load, ReleaseGil());
   m.def("suggested_workspace", Suggest, ReleaseGil());
-  m.def("required_workspace", Require, ReleaseGil());
+  m.def("required_workspace", RequireDense, ReleaseGil());
   m.def("sparse_workspace", RequireSparse, ReleaseGil());
   m.def("time_plan", TimePlan, ReleaseGil());
   m.def("load_cublas", LoadCublas, ReleaseGil());
@@ -226,7 +252,10 @@ NB_MODULE(_native, m) {
   m.def("time_launch", TimeLaunch);
   m.def("time_table", TimeTable);
   m.def("properties", Properties);
+  m.def("contract_on_host", ContractArrays);
+  m.def("lay_out_table", LayOutTable);
   m.def("fill", FillWith);
+  m.def("copy", CopyOn, ReleaseGil());
 }
 
 }  // namespace jax_cutensor

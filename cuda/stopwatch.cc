@@ -70,6 +70,12 @@ void Fill(const ActiveDevice&, CUdeviceptr data, uint64_t bytes,
   GetDriver().SynchronizeStream(stream.get());
 }
 
+void Copy(const ActiveDevice&, CUdeviceptr to, CUdeviceptr from, uint64_t bytes) {
+  auto stream = NewStream();
+  GetDriver().CopyWithinDevice(to, from, bytes, stream.get());
+  GetDriver().SynchronizeStream(stream.get());
+}
+
 double Milliseconds(const ActiveDevice& device, const Work& work, const Memory& memory,
                     int runs) {
   const Driver& driver = GetDriver();

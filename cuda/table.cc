@@ -68,8 +68,8 @@ void AppendMatrices(const BlockMatrices& tensor, uint32_t modes, Records& table)
 }
 
 void AppendProducts(const Blocks& blocks, Records& table) {
-  for (auto [lhs, rhs] : blocks.products) {
-    table.push_back({lhs, rhs, blocks.lhs.Size(lhs, kColumns), 0});
+  for (auto [lhs, rhs, is_negated] : blocks.products) {
+    table.push_back({lhs, rhs, blocks.lhs.Size(lhs, kColumns), is_negated});
   }
 }
 
@@ -113,6 +113,23 @@ struct Tiles {
   Records contracting, adding;
 };
 
+// Appends the six sections, and returns the record at which each starts.
+std::vector<uint64_t> AppendSections(const Blocks& blocks, const Tiles& tiles,
+                                     uint32_t modes, Records& table) {
+  std::vector<uint64_t> starts;
+  for (const BlockMatrices* tensor : {&blocks.lhs, &blocks.rhs, &blocks.out}) {
+    starts.push_back(table.size());
+    AppendMatrices(*tensor, modes, table);
+  }
+  starts.push_back(table.size());
+  AppendProducts(blocks, table);
+  for (const Records* list : {&tiles.contracting, &tiles.adding}) {
+    starts.push_back(table.size());
+    table.insert(table.end(), list->begin(), list->end());
+  }
+  return starts;
+}
+
 template <typename T>
 std::string_view BytesOf(const std::vector<T>& values) {
   return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
@@ -132,23 +149,22 @@ Tiling Tiling::Of(std::span<const int32_t> fields) {
   return tiling;
 }
 
+std::string LayOutOperand(const Description& description, Tiling tiling) {
+  constexpr size_t kHeaderRecords = 4;
+  Blocks blocks = description.blocks();
+  Records table(kHeaderRecords);
+  auto header = AppendSections(blocks, Tiles(blocks, description.order, tiling),
+                               tiling.modes, table);
+  header.insert(header.end(), {table.size(), blocks.out.covered()});
+  return std::string(BytesOf(table)).replace(0, BytesOf(header).size(), BytesOf(header));
+}
+
 TableLaunch::TableLaunch(const ActiveDevice& device, std::string_view image,
                          const Blocks& blocks, std::span<const int32_t> order,
                          Tiling tiling, uint64_t out_item_bytes) {
   Tiles tiles(blocks, order, tiling);
   Records table;
-  std::vector<CUdeviceptr> sections;
-  auto begin_section = [&] { sections.push_back(table.size() * sizeof(Record)); };
-  for (const BlockMatrices* tensor : {&blocks.lhs, &blocks.rhs, &blocks.out}) {
-    begin_section();
-    AppendMatrices(*tensor, tiling.modes, table);
-  }
-  begin_section();
-  AppendProducts(blocks, table);
-  for (const Records* list : {&tiles.contracting, &tiles.adding}) {
-    begin_section();
-    table.insert(table.end(), list->begin(), list->end());
-  }
+  auto sections = AppendSections(blocks, tiles, tiling.modes, table);
   if (tiling.terms > 0) {
     workspace_bytes_ =
         tiles.contracting.size() * tiling.rows * tiling.columns * out_item_bytes;
@@ -157,7 +173,9 @@ TableLaunch::TableLaunch(const ActiveDevice& device, std::string_view image,
   std::string_view bytes = BytesOf(table);
   table_ = std::make_shared<DeviceCopy>(device, bytes.size());
   Fill(device, table_->address(), bytes.size(), bytes);
-  for (CUdeviceptr& section : sections) section += table_->address();
+  for (uint64_t& section : sections) {
+    section = table_->address() + section * sizeof(Record);
+  }
   Launch::Grid grid{static_cast<uint32_t>(tiles.contracting.size()),
                     static_cast<uint32_t>(tiles.adding.size()), tiling.threads,
                     tiling.shared_bytes};

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "blocks.h"
@@ -22,6 +23,9 @@ struct Tiling {
 
   static Tiling Of(std::span<const int32_t> fields);
 };
+
+// The bytes of a table that is to be an operand, as kernels/operand_table.cuh reads it.
+std::string LayOutOperand(const Description& description, Tiling tiling);
 
 class DeviceCopy;
 

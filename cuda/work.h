@@ -33,6 +33,7 @@ struct Memory {
   void* workspace;
   uint64_t workspace_bytes;
   Addend addend = {};
+  const void* table = nullptr;  // Only where a table of blocks is an operand.
 };
 
 // The workspace that a plan can count on in a buffer of this size, wherever it starts.

@@ -3,11 +3,13 @@
     python examples/hubbard.py
     python examples/hubbard.py --sites 12 --bond 1000    # For a GPU.
 
-A charge is the number of electrons with spin up, and with spin down. Truncation gives
-each bond new sectors, so nothing here is under `jit`.
+A charge is the number of electrons with spin up, and with spin down. The legs are
+fermionic, so they keep track of every sign. Truncation gives each bond new sectors, so
+nothing here is under `jit`.
 """
 
 import argparse
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -22,23 +24,39 @@ from jax_cutensor.sparse import BlockSparse, Leg
 HOPPING, REPULSION = 1.0, 4.0
 LANCZOS_STEPS = 10
 
-SITE = Leg([(0, 0), (0, 1), (1, 0), (1, 1)], [1, 1, 1, 1])
-# The MPO's bond. A term starts in channel 0 and ends in channel 1. In the other four,
-# an electron has been added or removed, and the next site must undo that.
-CHANNELS = Leg([(0, 0), (1, 0), (-1, 0), (0, 1), (0, -1)], [2, 1, 1, 1, 1])
+electrons = functools.partial(Leg, fermionic=(True, True))
+
+
+def creators() -> list[BlockSparse]:
+    """The operators that add an electron of each spin to a site."""
+    up, down = (electrons([(0, 0), one], [1, 1]) for one in [(1, 0), (0, 1)])
+    add_up, add_down = (
+        sparse.symmetric(np.eye(2, k=-1), [x, x.dual()], x.charges[1])
+        for x in (up, down)
+    )
+    both = (
+        sparse.contract("ac,bd->abcd", *factors)
+        for factors in [(add_up, sparse.eye(down)), (sparse.eye(up), add_down)]
+    )
+    return [sparse.fuse(sparse.fuse(x, (0, 1)), (1, 2)) for x in both]
 
 
 def site_operator() -> BlockSparse:
-    """W[left, right, bra, ket], with the signs of Jordan and Wigner."""
-    create, sign = np.array([[0.0, 0], [1, 0]]), np.diag([1.0, -1])
-    up, down = np.kron(create, np.eye(2)), np.kron(sign, create)
-    parity = np.kron(sign, sign)
-    w = np.zeros((6, 6, 4, 4))
-    w[0, 0] = w[1, 1] = np.eye(4)
-    w[0, 1] = REPULSION * up @ up.T @ down @ down.T
-    w[0, 2:] = up @ parity, parity @ up.T, down @ parity, parity @ down.T
-    w[2:, 1] = -HOPPING * np.array([up.T, up, down.T, down])
-    return sparse.symmetric(w, [CHANNELS, CHANNELS.dual(), SITE, SITE.dual()])
+    """The MPO's tensor W[left, out, in, right].
+
+    A term starts in channel 0 of its bond and ends in channel 1. In the others, an
+    electron is on its way to the next site.
+    """
+    up, down = (sparse.contract("us,tv->uvst", x, x.conj()) for x in creators())
+    hops = -HOPPING * (up + down + (up + down).conj().transpose((2, 3, 0, 1)))
+    leave, _, arrive = sparse.svd("uvst->usx,xvt", hops, cutoff=1e-9, absorb="left")
+    ways, site, _ = arrive.legs
+    channels = electrons([(0, 0), *ways.charges], [2, *ways.extents])
+    w = np.zeros((6, 4, 4, 6))
+    w[0, ..., 0] = w[1, ..., 1] = np.eye(4)
+    w[0, ..., 1] = np.diag([REPULSION * math.prod(charge) for charge in site.charges])
+    w[0, ..., 2:], w[2:, ..., 1] = leave.todense(), arrive.todense()
+    return sparse.symmetric(w, [channels, site, site.dual(), channels.dual()])
 
 
 def bond_leg(left: int, right: int, bond: int) -> Leg:
@@ -50,13 +68,25 @@ def bond_leg(left: int, right: int, bond: int) -> Leg:
         if after:
             extents[charge] = min(before, after)
     share = min(1, bond / sum(extents.values()))
-    return Leg(extents, [math.ceil(share * n) for n in extents.values()])
+    return electrons(extents, [math.ceil(share * n) for n in extents.values()])
 
 
 def boundary(leg: Leg, channels: Leg, channel: int) -> BlockSparse:
-    """E[bra, channel, ket] beyond an end of the chain, whose last leg is `leg`."""
-    only = np.eye(6)[channel].reshape(1, 6, 1)
+    """E[bra, channel, ket] beyond an end of the chain, whose last legs are these."""
+    only = np.eye(sum(channels.extents))[channel].reshape(1, -1, 1)
     return sparse.symmetric(only, [leg, channels.dual(), leg.dual()])
+
+
+def extend_left(left: BlockSparse, site: BlockSparse, w: BlockSparse) -> Any:
+    t = sparse.contract("awb,bsc->awsc", left, site)
+    t = sparse.contract("awsc,wusx->auxc", t, w)
+    return sparse.contract("auxc,aud->dxc", t, site.conj())
+
+
+def extend_right(right: BlockSparse, site: BlockSparse, w: BlockSparse) -> Any:
+    t = sparse.contract("bsc,dxc->bsxd", site, right)
+    t = sparse.contract("bsxd,wusx->bwud", t, w)
+    return sparse.contract("bwud,aud->awb", t, site.conj())
 
 
 def lowest(
@@ -66,8 +96,7 @@ def lowest(
     basis, matrix = [start / float(start.norm())], np.zeros((LANCZOS_STEPS,) * 2)
     for step in range(LANCZOS_STEPS):
         image = apply(basis[step])
-        overlap = sparse.contract("astb,astb->", basis[step].conj(), image)
-        matrix[step, step] = float(overlap)
+        matrix[step, step] = float(sparse.vdot(basis[step], image))
         for earlier in range(max(step - 1, 0), step + 1):
             image -= float(matrix[step, earlier]) * basis[earlier]
         norm = float(image.norm())
@@ -81,51 +110,40 @@ def lowest(
 
 
 class Chain:
-    """An MPS, with the environments to the left and to the right of each site."""
+    """An MPS, with an MPO and the environments to the left and right of each site."""
 
-    def __init__(self, sites: int, bond: int) -> None:
-        """A random state at the full bond, whose tensors are right isometries."""
-        self.w, self.bond = site_operator(), bond
-        self.mps: dict[int, Any] = {}
-        leg = bond_leg(sites, 0, bond).dual()
-        self.left = {0: boundary(bond_leg(0, sites, bond), CHANNELS, 0)}
-        self.right = {sites - 1: boundary(leg, CHANNELS.dual(), 1)}
-        for i in reversed(range(sites)):
-            legs = [bond_leg(i, sites - i, bond), SITE, leg]
-            tensor = sparse.random(jax.random.key(i), legs)
+    def __init__(self, mpo: list[Any], bonds: list[Leg], rank: int) -> None:
+        """A random state on these bonds, whose tensors are right isometries."""
+        self.mpo, self.rank, self.mps = mpo, rank, dict[int, Any]()
+        leg = bonds[-1].dual()
+        self.left = {0: boundary(bonds[0], mpo[0].legs[0], 0)}
+        self.right = {len(mpo) - 1: boundary(leg, mpo[-1].legs[-1], 1)}
+        for i, w in reversed(list(enumerate(mpo))):
+            tensor = sparse.random(jax.random.key(i), [bonds[i], w.legs[1], leg])
             self.mps[i] = sparse.svd("asb->ax,xsb", tensor)[2]
+            self.right[i - 1] = extend_right(self.right[i], self.mps[i], w)
             leg = self.mps[i].legs[0].dual()
-            self.extend_right(i)
-
-    def extend_left(self, i: int) -> None:
-        t = sparse.contract("awb,bsc->awsc", self.left[i], self.mps[i])
-        t = sparse.contract("awsc,wxus->auxc", t, self.w)
-        self.left[i + 1] = sparse.contract("auxc,aud->dxc", t, self.mps[i].conj())
-
-    def extend_right(self, i: int) -> None:
-        t = sparse.contract("bsc,dxc->bsxd", self.mps[i], self.right[i])
-        t = sparse.contract("bsxd,wxus->bwud", t, self.w)
-        self.right[i - 1] = sparse.contract("bwud,aud->awb", t, self.mps[i].conj())
 
     def update(self, i: int, moves_right: bool) -> float:
         """Optimises sites `i` and `i + 1`, and leaves the weights on the next one."""
+        # The state's last leg is a bra, on which the inner product needs a twist.
+        left, right = self.left[i], sparse.twist(self.right[i + 1], 0)
 
         def hamiltonian(psi: BlockSparse) -> Any:
-            t = sparse.contract("awb,bstc->awstc", self.left[i], psi)
-            t = sparse.contract("awstc,wxus->auxtc", t, self.w)
-            t = sparse.contract("auxtc,xyvt->auvyc", t, self.w)
-            return sparse.contract("auvyc,dyc->auvd", t, self.right[i + 1])
+            t = sparse.contract("awb,bstc->awstc", left, psi)
+            t = sparse.contract("awstc,wusx->auxtc", t, self.mpo[i])
+            t = sparse.contract("auxtc,xvty->auvyc", t, self.mpo[i + 1])
+            return sparse.contract("auvyc,dyc->auvd", t, right)
 
         start = sparse.contract("asb,btc->astc", self.mps[i], self.mps[i + 1])
         energy, psi = lowest(hamiltonian, start)
         absorb = "right" if moves_right else "left"
-        self.mps[i], _, self.mps[i + 1] = sparse.svd(
-            "astc->asx,xtc", psi, rank=self.bond, absorb=absorb
-        )
+        first, _, second = sparse.svd("astc->asx,xtc", psi, self.rank, absorb=absorb)
+        self.mps[i], self.mps[i + 1] = first, second
         if moves_right:
-            self.extend_left(i)
+            self.left[i + 1] = extend_left(left, first, self.mpo[i])
         else:
-            self.extend_right(i + 1)
+            self.right[i] = extend_right(self.right[i + 1], second, self.mpo[i + 1])
         return energy
 
     def sweep(self) -> float:
@@ -138,6 +156,11 @@ class Chain:
         return energy
 
 
+def random_chain(sites: int, bond: int) -> Chain:
+    bonds = [bond_leg(i, sites - i, bond) for i in range(sites + 1)]
+    return Chain([site_operator()] * sites, bonds, bond)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sites", type=int, default=6)
@@ -147,7 +170,7 @@ def main() -> None:
     if arguments.sites < 4 or arguments.sites % 2:
         parser.error("--sites must be even, and at least 4")
     jax.config.update("jax_enable_x64", True)
-    chain = Chain(arguments.sites, arguments.bond)
+    chain = random_chain(arguments.sites, arguments.bond)
     for number in range(1, arguments.sweeps + 1):
         print(f"sweep {number}  E = {chain.sweep():.12f}")
 

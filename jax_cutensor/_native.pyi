@@ -1,7 +1,9 @@
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import typing_extensions
+from numpy.typing import NDArray
 
 # dtype, shape, modes, whether to conjugate
 _Tensor: TypeAlias = tuple[str, Sequence[int], Sequence[int], bool]
@@ -18,12 +20,6 @@ _Memory: TypeAlias = tuple[int, int, int, int, int]
 # dtype, and then the shape and the operation of lhs, rhs and the result
 _Matrices: TypeAlias = tuple[Sequence[int], str]
 _Product: TypeAlias = tuple[str, _Matrices, _Matrices, _Matrices]
-# modes, the extents of each block, and the number of elements
-_Blocks: TypeAlias = tuple[Sequence[int], Sequence[int], int]
-# lhs, rhs and the result, and then the attributes `products`, `order` and `tiling`
-_Table: TypeAlias = tuple[
-    Sequence[_Blocks], Sequence[int], Sequence[int], Sequence[int]
-]
 
 FFI_API_VERSION: tuple[int, int]
 CACHE_CAPACITY: int
@@ -48,6 +44,9 @@ def emulated_stages() -> dict[str, Any]:
 
 def table_stages() -> dict[str, Any]:
     """The block-sparse kernels' call's."""
+
+def operand_stages() -> dict[str, Any]:
+    """The call's of the kernels whose table is an operand."""
 
 def solver_stages() -> dict[str, Any]:
     """The call's of the kernels that factorise."""
@@ -105,13 +104,22 @@ def time_launch(
 def time_table(
     device: int,
     image: bytes,
-    table: _Table,
+    table: NDArray[np.int32],
+    tiling: Sequence[int],
     out_item_bytes: int,
     memory: _Memory,
     runs: int,
     /,
 ) -> float:
     """The same for a block-sparse kernel."""
+
+def contract_on_host(
+    table: NDArray[np.int32], lhs: NDArray[Any], rhs: NDArray[Any], out: NDArray[Any], /
+) -> None:
+    """Writes the blocks of `out`, on this thread and without XLA."""
+
+def lay_out_table(table: NDArray[np.int32], tiling: Sequence[int], /) -> bytes:
+    """The records and tiles that a block-sparse kernel takes as an operand."""
 
 def load_cublas(path: str, /) -> int:
     """Opens cuBLASLt, and returns its version."""
@@ -129,6 +137,9 @@ def time_emulated(
 
 def fill(device: int, address: int, size: int, pattern: bytes, /) -> None:
     """Fills device memory with repeats of `pattern`."""
+
+def copy(device: int, to: int, source: int, size: int, /) -> None:
+    """Copies bytes within a device's memory, and waits until that is done."""
 
 def properties(device: int, /) -> dict[str, int]:
     """The fields of `_shim.Properties`."""

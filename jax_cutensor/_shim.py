@@ -23,6 +23,7 @@ KERNEL_CALL_TARGET = "jax_cutensor_kernel"
 SPARSE_CALL_TARGET = "jax_cutensor_block_sparse"
 EMULATED_CALL_TARGET = "jax_cutensor_emulated"
 TABLE_CALL_TARGET = "jax_cutensor_block_kernel"
+OPERAND_CALL_TARGET = "jax_cutensor_block_operand"
 SOLVER_CALL_TARGET = "jax_cutensor_solver"
 PRODUCT_CALL_TARGET = "jax_cutensor_product"
 HOST_CALL_TARGET = "jax_cutensor_block_host"
@@ -31,6 +32,8 @@ HOST_CALL_TARGET = "jax_cutensor_block_host"
 # states the oldest version that can describe it.
 PLAIN_FORMAT = 1
 ADDING_FORMAT = 2
+SIGNED_FORMAT = 3
+TABLE_FORMAT = 4
 
 IS_BUILT = sys.platform == "linux"  # JAX has no CUDA elsewhere.
 
@@ -82,6 +85,7 @@ def register(module: Any, platform: str) -> None:
         EMULATED_CALL_TARGET, module.emulated_stages(), platform
     )
     jax.ffi.register_ffi_target(TABLE_CALL_TARGET, module.table_stages(), platform)
+    jax.ffi.register_ffi_target(OPERAND_CALL_TARGET, module.operand_stages(), platform)
     jax.ffi.register_ffi_target(SOLVER_CALL_TARGET, module.solver_stages(), platform)
     jax.ffi.register_ffi_target(PRODUCT_CALL_TARGET, module.product_stages(), platform)
 
@@ -98,8 +102,8 @@ def call(
     """Traces a custom call. Its workspace is a second result, so that XLA owns it."""
     results = [out, jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)]
     if addend is None:
-        plain = jax.ffi.ffi_call(target, results)
-        return plain(lhs, rhs, version=np.int64(PLAIN_FORMAT), **attributes)[0]
+        attributes.setdefault("version", np.int64(PLAIN_FORMAT))
+        return jax.ffi.ffi_call(target, results)(lhs, rhs, **attributes)[0]
     alpha, beta, overwrite = addend.addition
     aliases = {2: 0} if overwrite == "always" else {}
     return jax.ffi.ffi_call(target, results, input_output_aliases=aliases)(

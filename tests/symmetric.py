@@ -63,3 +63,15 @@ def dense(tensor):
         view[...], rest = rest[: view.size].reshape(view.shape), rest[view.size :]
     assert not rest.size
     return array
+
+
+def of_blocks(*blocks):
+    """A matrix with a sector for each of these."""
+    heights, widths = zip(*(block.shape for block in blocks), strict=True)
+    legs = [
+        sparse.Leg(range(len(blocks)), heights),
+        sparse.Leg(range(len(blocks)), widths, -1),
+    ]
+    data = jax.device_put(np.concatenate([block.ravel() for block in blocks]))
+    made = jax.eval_shape(lambda: sparse.random(jax.random.key(0), legs))
+    return jax.tree.map(lambda _: data, made)

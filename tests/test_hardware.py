@@ -15,11 +15,11 @@ from jax_cutensor._algorithms.tiled.algorithm import Tiled
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._options import Options
 from jax_cutensor._tuning.chooser import Contest, choose
-from jax_cutensor.sparse._kernels import Products
-from jax_cutensor.sparse._lowering import BLOCK_SPARSE
-from jax_cutensor.sparse._matching import Term
-from jax_cutensor.sparse._problem import SparsePair
-from jax_cutensor.sparse._structure import Structure
+from jax_cutensor.sparse._algorithms import FOR_PAIRS
+from jax_cutensor.sparse._algorithms.kernels import Products
+from jax_cutensor.sparse._blocks.matching import Term
+from jax_cutensor.sparse._blocks.problems import SparsePair
+from jax_cutensor.sparse._blocks.structure import Structure
 from tests.helpers import (
     CARDS,
     H200,
@@ -232,7 +232,7 @@ def test_an_absorption_uses_float64_tensor_cores_or_leaves_the_kernels_out(card)
 @each_card
 def test_large_blocks_become_matrix_products_on_xla_s_route(card):
     target = Target(Options("xla"), CARDS[card], knows_hardware=True)
-    decision = choose(block_product("float64"), BLOCK_SPARSE, target)
+    decision = choose(block_product("float64"), FOR_PAIRS, target)
     assert str(decision.plan) == "matrix products"
 
 

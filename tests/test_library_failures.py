@@ -13,10 +13,10 @@ from jax_cutensor._algorithms import bench, emulation
 from jax_cutensor._algorithms.cutensor import plan as cutensor
 from jax_cutensor._algorithms.solvers import cublas
 from jax_cutensor._pair import Pair, Tensor
-from jax_cutensor.sparse._launches import OperatorPlan
-from jax_cutensor.sparse._matching import Term
-from jax_cutensor.sparse._problem import SparsePair
-from jax_cutensor.sparse._structure import of_blocks
+from jax_cutensor.sparse._algorithms.launches import OperatorPlan
+from jax_cutensor.sparse._blocks.matching import Term
+from jax_cutensor.sparse._blocks.problems import SparsePair
+from jax_cutensor.sparse._blocks.structure import of_blocks
 from tests.helpers import ROOT, assert_close, best_plan, direct_plans, operands
 
 # They return no status, or only put one into words.

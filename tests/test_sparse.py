@@ -12,7 +12,9 @@ from jax import lax
 
 from jax_cutensor import _shim, contract, contractions_saveable, options, sparse
 from jax_cutensor._algorithms import bench
-from jax_cutensor.sparse import BlockSparse, _cutensor, _grouped, _lowering
+from jax_cutensor.sparse import BlockSparse, _algorithms
+from jax_cutensor.sparse._algorithms import cutensor as on_cutensor
+from jax_cutensor.sparse._algorithms import grouped
 from tests.helpers import (
     FLOATS,
     assert_close,
@@ -111,8 +113,8 @@ def check_random_structures(seed):
 @pytest.fixture
 def without_tables(monkeypatch):
     """Leaves `auto` only the libraries, as on a machine without NVRTC."""
-    others = tuple(each for each in _lowering.BLOCK_SPARSE if each.route != "kernel")
-    monkeypatch.setattr(_lowering, "BLOCK_SPARSE", others)
+    others = tuple(each for each in _algorithms.FOR_PAIRS if each.route != "kernel")
+    monkeypatch.setattr(_algorithms, "FOR_PAIRS", others)
     jax.clear_caches()
 
 
@@ -123,7 +125,7 @@ def test_random_structures_and_their_derivatives(sparse_route, seed):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_structures_in_sectors(without_tables, seed, monkeypatch):
-    monkeypatch.setattr(_cutensor, "_EFFICIENCY", 1e-18)
+    monkeypatch.setattr(on_cutensor, "_EFFICIENCY", 1e-18)
     check_random_structures(seed)
 
 
@@ -326,7 +328,7 @@ def test_plain_jax_groups_blocks_and_forms_no_dense_tensor():
 
 
 def test_plain_jax_copies_only_so_many_blocks_at_once(monkeypatch):
-    monkeypatch.setattr(_grouped, "_LEAST_BATCH", 0)
+    monkeypatch.setattr(grouped, "_LEAST_BATCH", 0)
     operands = tensors("ij,jk", density=0.9, sections=dict.fromkeys("ijk", (2,) * 7))
     with options(route="xla"):
         assert "while" in cuda_program(both("ij,jk")[0], *operands)
@@ -405,9 +407,9 @@ def test_beside_calls_that_cuda_graphs_capture(cutensor, tmp_path):
 def test_the_workspace_of_an_export_is_ample(
     cutensor, subscripts, extents, dtype, autotune, monkeypatch
 ):
-    emitted, emit = [], _cutensor.Plan.emit
+    emitted, emit = [], on_cutensor.Plan.emit
     monkeypatch.setattr(
-        _cutensor.Plan,
+        on_cutensor.Plan,
         "emit",
         lambda *xs, **keywords: emitted.append(xs[:2]) or emit(*xs, **keywords),
     )
@@ -416,5 +418,5 @@ def test_the_workspace_of_an_export_is_ample(
     with options(autotune=autotune):
         jax.jit(functools.partial(sparse.contract, subscripts)).lower(*operands)
     ((plan, problem),) = emitted
-    bound = _cutensor.workspace_bound(_cutensor._terms(problem))
+    bound = on_cutensor.workspace_bound(on_cutensor._terms(problem))
     assert plan.workspace_bytes < bound / 1.5

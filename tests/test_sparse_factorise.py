@@ -13,9 +13,11 @@ from jax.extend.backend import get_backend
 from jax_cutensor import eigh, qr, sparse, svd
 from jax_cutensor._factorise import gauge
 from jax_cutensor._factorise.problems import Spectrum
-from jax_cutensor.sparse import BlockSparse, Leg, _padded, _programs
+from jax_cutensor.sparse import BlockSparse, Leg
+from jax_cutensor.sparse._blocks import programs
+from jax_cutensor.sparse._factorisations import padded
 from tests.helpers import assert_close, primitives, random
-from tests.symmetric import MODULI, allowed, dense, draw_leg, draw_tensor
+from tests.symmetric import MODULI, allowed, dense, draw_leg, draw_tensor, of_blocks
 
 
 def drawn(seed, largest=2):
@@ -31,15 +33,6 @@ def square(seed):
     neutral = (0, 0) if isinstance(modulus, tuple) else 0
     legs += [leg.dual() for leg in legs]
     return draw_tensor(rng, legs, ["float64", "complex128"][seed % 2], neutral)
-
-
-def of_blocks(*blocks):
-    """A matrix with a sector for each of these."""
-    heights, widths = zip(*(block.shape for block in blocks), strict=True)
-    legs = [Leg(range(len(blocks)), heights), Leg(range(len(blocks)), widths, -1)]
-    data = jax.device_put(np.concatenate([block.ravel() for block in blocks]))
-    made = jax.eval_shape(lambda: sparse.random(jax.random.key(0), legs))
-    return jax.tree.map(lambda _: data, made)
 
 
 def assert_isometry(vectors):
@@ -197,7 +190,7 @@ def test_sectors_of_several_common_shapes():
 
 def test_the_common_shapes_are_few_and_hold_their_matrices():
     sides = np.unique(np.geomspace(1, 1000, 60).astype(int)).tolist()
-    shapes = {x: _padded.common_shape(*x) for x in itertools.product(sides, sides)}
+    shapes = {x: padded.common_shape(*x) for x in itertools.product(sides, sides)}
     assert all(m <= big[0] and n <= big[1] for (m, n), big in shapes.items())
     assert len({tuple(sorted(x)) for x in shapes.values()}) < 25
 
@@ -468,12 +461,12 @@ def test_the_algebra_s_executables_go_with_the_bounded_cache():
         return (-x.conj() * 2 + y / 3).astype("complex64").transpose().norm()
 
     compute(1)
-    _programs._jitted.cache_clear()
+    programs._jitted.cache_clear()
     before = count()
     for n in range(2, 5):
         compute(n)
     assert count() > before
-    _programs._jitted.cache_clear()
+    programs._jitted.cache_clear()
     assert count() <= before
 
 

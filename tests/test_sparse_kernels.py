@@ -16,17 +16,19 @@ from jax_cutensor._algorithms.target import Target
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._tuning import chooser
-from jax_cutensor.sparse import BlockSparse, _kernels, _lowering, _matching
-from jax_cutensor.sparse._launches import OperatorPlan, ProductPlan, SumPlan
-from jax_cutensor.sparse._matching import Term
-from jax_cutensor.sparse._problem import SparsePair
+from jax_cutensor.sparse import BlockSparse, _algorithms
+from jax_cutensor.sparse._algorithms import kernels as block_kernels
+from jax_cutensor.sparse._algorithms.launches import OperatorPlan, ProductPlan, SumPlan
+from jax_cutensor.sparse._blocks import matching
+from jax_cutensor.sparse._blocks.matching import Term
+from jax_cutensor.sparse._blocks.problems import SparsePair
 from tests.helpers import CARDS, assert_close, forget, has_cuda_graph, widen
 from tests.test_attributes import assert_refused, replay  # noqa: F401
 from tests.test_sparse import assert_alike, tensors
 
-OPERATORS, SUMS, PRODUCTS = _kernels.KERNELS
+OPERATORS, SUMS, PRODUCTS = block_kernels.KERNELS
 each_kernel = pytest.mark.parametrize(
-    "kernel", _kernels.KERNELS, ids=["operators", "sums", "products"]
+    "kernel", block_kernels.KERNELS, ids=["operators", "sums", "products"]
 )
 REAL, COMPLEX = "float64", "complex128"
 
@@ -38,7 +40,7 @@ def on(card):
 def problem_of(subscripts, operands, dtype=REAL):
     *inputs, output = re.split(",|->", subscripts)
     terms = tuple(map(Term, inputs, (x._structure for x in operands)))
-    terms = (*terms, _matching.infer(terms, output))
+    terms = (*terms, matching.infer(terms, output))
     dtypes = [*(x.dtype for x in operands), np.dtype(dtype)]
     dense = [
         Tensor(t.modes, t.structure.shape, d)
@@ -171,7 +173,7 @@ def test_gradients_of_mixed_operands_and_of_unused_blocks(kernels):
         ({"out_modes": np.int32([0, 0])}, "only one tensor|same mode twice"),
         ({"products": np.int32([0, 0])}, "lacks a block"),
         ({"products": np.int32([0, 2, 0])}, "out of range"),
-        ({"products": np.int32([0, 0, -1])}, "out of range"),
+        ({"products": np.int32([0, 0, -3])}, "out of range"),
         ({"order": np.int32([0, 0])}, "order lacks a block"),
         ({"order": np.int32([1])}, "order lacks a block"),
         ({"tiling": np.int32([0, 4, 0, 2, 128, 0])}, "tiling is out of range"),
@@ -199,7 +201,8 @@ def test_a_table_is_freed_with_its_program(imitation):
 
     before = live()
     with options(route="kernel"):
-        sparse.contract("ik,ka", *tensors("ik,ka", density=1)).data.block_until_ready()
+        product = jax.jit(functools.partial(sparse.contract, "ik,ka"))
+        jax.block_until_ready(product(*tensors("ik,ka", density=1)))
     assert imitation.LiveAllocations() == before + 1
     assert live() == before
 
@@ -207,9 +210,9 @@ def test_a_table_is_freed_with_its_program(imitation):
 def test_the_tuner_times_a_kernel_and_restores_its_plan(imitation, monkeypatch):
     monkeypatch.setattr(Target, "is_modest", lambda *_: False)
     problem = problem_of("ik,ka->ia", tensors("ik,ka", density=1))
-    algorithms = (OPERATORS, SUMS, PRODUCTS, _lowering.BLOCK_SPARSE[-1])
-    monkeypatch.setattr(_kernels, "_NEAR", np.inf)
-    monkeypatch.setattr(_kernels, "_SHORTLIST", 0)
+    algorithms = (OPERATORS, SUMS, PRODUCTS, _algorithms.FOR_PAIRS[-1])
+    monkeypatch.setattr(block_kernels, "_NEAR", np.inf)
+    monkeypatch.setattr(block_kernels, "_SHORTLIST", 0)
     target = Target.on([], Options("kernel"))
     first = chooser.choose(problem, algorithms, target)
     forget()
@@ -229,7 +232,7 @@ def test_estimates_give_each_kind_of_pair_its_kernel(card):
     turned = [second.terms[i] for i in (2, 0, 1)]
     dense = Pair(*(second.dense.tensors[i] for i in (2, 0, 1)), "highest")
     assert [
-        type(chooser.choose(problem, _lowering.BLOCK_SPARSE, on(card)).plan)
+        type(chooser.choose(problem, _algorithms.FOR_PAIRS, on(card)).plan)
         for problem in (first, second, SparsePair(dense, tuple(turned)))
     ] == [ProductPlan, OperatorPlan, SumPlan]
 

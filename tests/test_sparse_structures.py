@@ -7,16 +7,17 @@ import sys
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jax_cutensor import _shim, options, sparse
-from jax_cutensor._options import current_options
 from jax_cutensor._tuning import tuner
-from jax_cutensor.sparse import BlockSparse, _host, _layout, _primitive, _programs
-from jax_cutensor.sparse._structure import of_blocks
+from jax_cutensor.sparse import BlockSparse
+from jax_cutensor.sparse._algorithms import host
+from jax_cutensor.sparse._blocks import programs
+from jax_cutensor.sparse._blocks.structure import of_blocks
 from tests.helpers import assert_close, exporter
+from tests.symmetric import dense
 from tests.test_sparse import tensors
 from tests.test_sparse_kernels import (
     COMPLEX,
@@ -24,7 +25,6 @@ from tests.test_sparse_kernels import (
     check,
     problem_of,
     random_pair,
-    to_numpy,
 )
 
 with_the_shim = pytest.mark.skipif(sys.platform != "linux", reason="it needs the shim")
@@ -45,16 +45,6 @@ def site(extents):
     return BlockSparse(jax.device_put(np.ones(structure.size)), structure)
 
 
-def eagerly(subscripts, *operands):
-    return _primitive.contract_pair(
-        *(x.data for x in operands),
-        terms=problem_of(subscripts, operands).terms,
-        dtype=operands[0].dtype,
-        precision="highest",
-        options=current_options(),
-    )
-
-
 @with_the_shim
 @pytest.mark.parametrize("seed", range(40))
 def test_random_structures_on_the_cpu(cpu, seed):
@@ -62,7 +52,7 @@ def test_random_structures_on_the_cpu(cpu, seed):
     kinds = [REAL, COMPLEX] if seed % 4 else ["float32", "complex64"]
     *dtypes, out = rng.choice(kinds, 3)
     subscripts, operands = random_pair(seed, dtypes)
-    check(_host.Plan(), problem_of(subscripts, operands, out), operands)
+    check(host.Plan(), problem_of(subscripts, operands, out), operands)
 
 
 @with_the_shim
@@ -70,7 +60,7 @@ def test_random_structures_on_the_cpu(cpu, seed):
 def test_blocks_that_outgrow_the_cpu_s_tiles(cpu, dtype):
     sections = {"i": (67, 2), "l": (3,), "j": (131, 5), "k": (99, 1)}
     operands = tensors("ijl,kj", 0, [dtype] * 2, 1, sections)
-    check(_host.Plan(), problem_of("ijl,kj->lki", operands, dtype), operands)
+    check(host.Plan(), problem_of("ijl,kj->lki", operands, dtype), operands)
 
 
 @with_the_shim
@@ -107,22 +97,22 @@ def test_a_new_structure_is_not_tuned(imitation, monkeypatch):
 
 @with_the_shim
 def test_programs_and_mappings_level_off(monkeypatch):
-    smaller = functools.lru_cache(maxsize=8)(_programs._jitted.__wrapped__)
-    monkeypatch.setattr(_programs, "_jitted", smaller)
+    """`todense` compiles for each structure."""
+    smaller = functools.lru_cache(maxsize=8)(programs._jitted.__wrapped__)
+    monkeypatch.setattr(programs, "_jitted", smaller)
     sizes = itertools.count(2)
 
     def after(count):
         for size in itertools.islice(sizes, count):
             x = site((size, 1, 2))
-            eagerly("asb,btc->astc", x, x).block_until_ready()
-            _layout.take(x.data, np.arange(size)).block_until_ready()
+            sparse.contract("asb,btc->astc", x, x).todense().block_until_ready()
         gc.collect()
-        programs = len(x.data.device.client.live_executables())
-        return programs, Path("/proc/self/maps").read_text().count("\n")
+        executables = len(x.data.device.client.live_executables())
+        return executables, Path("/proc/self/maps").read_text().count("\n")
 
-    (programs, mappings), (more_programs, more_mappings) = after(10), after(30)
-    assert more_programs <= programs
-    assert more_mappings < mappings + 30
+    (count, mappings), (later_count, later_mappings) = after(10), after(30)
+    assert later_count <= count
+    assert later_mappings < mappings + 30
 
 
 @pytest.mark.parametrize(
@@ -131,20 +121,10 @@ def test_programs_and_mappings_level_off(monkeypatch):
 @pytest.mark.parametrize("axes", [(2, 0, 1), (0, 2, 1)])
 def test_transposing(dtype, route, axes):
     (x,) = tensors("aij", 1, [dtype])
-    modes = "".join("aij"[axis] for axis in axes)
-    structure = sparse.contract(f"aij->{modes}", x)._structure
     with options(route=route):
-        data = _layout.transposed(jnp.asarray(x.data), x._structure, axes)
-    np.testing.assert_array_equal(
-        to_numpy(data, structure), to_numpy(x.data, x._structure).transpose(axes)
-    )
-
-
-def test_taking_and_its_gradient():
-    take = functools.partial(_layout.take, indices=np.array([[1, -1], [1, 0]]))
-    data = jnp.array([3.0, 4.0, 5.0])
-    assert take(data).tolist() == [[4, 0], [4, 3]]
-    assert jax.grad(lambda x: take(x).sum())(data).tolist() == [1, 2, 0]
+        np.testing.assert_array_equal(
+            dense(x.transpose(axes)), dense(x).transpose(axes)
+        )
 
 
 def test_an_export_of_many_small_blocks_needs_memory_of_their_order():

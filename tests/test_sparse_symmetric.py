@@ -145,12 +145,12 @@ def test_on_a_mesh():
 
 
 @pytest.mark.parametrize(("place", "size"), [(np.asarray, 11), (jax.device_put, 12)])
-def test_an_eager_call_compiles_one_program(place, size, caplog):
+def test_an_eager_call_compiles_at_most_its_check(place, size, caplog):
     leg = Leg([0, 1], [size, 1])
     array = place(np.eye(size + 1))
     with jax.log_compiles(), jax.transfer_guard("disallow"):
         sparse.symmetric(array, [leg, leg.dual()])
-    assert caplog.text.count("Finished XLA compilation") == 1
+    assert caplog.text.count("Finished XLA compilation") <= (place is jax.device_put)
 
 
 @pytest.mark.parametrize(

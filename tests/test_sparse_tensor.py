@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from jax_cutensor import contract, options, sparse, tensordot
-from jax_cutensor.sparse import BlockSparse, _matching, allowed_blocks
+from jax_cutensor.sparse import BlockSparse, allowed_blocks
+from jax_cutensor.sparse._blocks import matching
 from tests.helpers import random
 
 SECTIONS = [(1, 2), (2, 0, 1)]
@@ -227,7 +228,7 @@ def test_inference_among_more_pairs_than_could_be_visited():
 def test_rows_keep_their_order_when_their_keys_would_overflow():
     rows = (1e6 * np.abs(random((200, 12)))).astype(np.int64)
     rows[:100, :9] = rows[100:, :9]
-    order = np.argsort(_matching.row_keys(rows))
+    order = np.argsort(matching.row_keys(rows))
     assert rows[order].tolist() == sorted(rows.tolist())
 
 

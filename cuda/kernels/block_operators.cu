@@ -6,10 +6,8 @@
 constexpr int kRows = kTileRows / kThreads;
 constexpr int kTermsAtOnce = 4;  // Their loads are all in flight together.
 
-extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_PROCESSOR)
-    contract(const char* __restrict__ a, const char* __restrict__ b,
-             char* __restrict__ out, char*, const __grid_constant__ Geometry table) {
-  const Tile tile = table.tiles[blockIdx.x];
+inline void ContractTile(const char* __restrict__ a, const char* __restrict__ b,
+                         char* __restrict__ out, const Table& table, const Tile tile) {
   const Matrices& target = table.out[tile.block];
   // Each product is read one round ahead, which shortens the chain of dependent loads.
   Product next = {};
@@ -57,6 +55,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_PROCESSOR)
 #pragma unroll
         for (int c = 0; c < kTileColumns; ++c) {
           B entry = exists ? entries[offset + columns[c]] : B{};
+          if (HAS_SIGNS) entry = Negated(entry, product.is_negated);
 #pragma unroll
           for (int r = 0; r < kRows; ++r) AddProduct(values[k][r], entry, sums[r][c]);
         }
@@ -77,4 +76,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_PROCESSOR)
       }
     }
   }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_PROCESSOR)
+    contract(const char* __restrict__ a, const char* __restrict__ b,
+             char* __restrict__ out, char* workspace, const __grid_constant__ Geometry geometry) {
+  ForEachTile(geometry, out, workspace, [&](const Table& table, uint32_t number) {
+    ContractTile(a, b, out, table, table.tiles[number]);
+  });
 }

@@ -33,6 +33,17 @@ class Fragments {
     }
   }
 
+  // Terms are copied as they are, so it is the sums that change their sign.
+  void SetSign(bool is_negated) {
+    if (!HAS_SIGNS || is_negated == is_negated_) return;
+    is_negated_ = is_negated;
+#pragma unroll
+    for (auto& row : sums_) {
+#pragma unroll
+      for (Sum& sum : row) sum = Negated(sum);
+    }
+  }
+
   void Store(Out* out, const Matrices& block, const Corner& corner) const {
     Out* origin = block.Origin(out, corner.matrix);
     const Side rows = block.rows, columns = block.columns;
@@ -125,27 +136,29 @@ class Fragments {
   }
 
   uint32_t down_, across_;
+  bool is_negated_ = false;
   Sum sums_[2 * kDown][2 * kAcross] = {};
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_PROCESSOR)
-    contract(const char* __restrict__ a, const char* __restrict__ b,
-             char* __restrict__ out, char*, const __grid_constant__ Geometry table) {
-  const Tile tile = table.tiles[blockIdx.x];
+inline void ContractTile(const char* __restrict__ a, const char* __restrict__ b,
+                         char* __restrict__ out, const Table& table, const Tile tile) {
   const Matrices& target = table.out[tile.block];
   const Corner corner(target, tile.index);
   char* const stages = DynamicSharedMemory();
 
   PanelA left;
   PanelB right;
-  uint32_t next_product = tile.first, term = 0, terms = 0;
-  // Starts to fill a stage, and returns its number of terms: 0 once all are under way.
+  uint32_t next_product = tile.first, term = 0, terms = 0, sign = 0;
+  constexpr uint32_t kSignBit = 0x80;
+  // Starts to fill a stage, and returns its number of terms with their sign: 0 once all
+  // are under way.
   auto start = [&](uint32_t stage) {
     if (term == terms && next_product < tile.end) {
       const Product product = table.products[next_product++];
       left.Open(a, table.a[product.a], corner.matrix, corner.row);
       right.Open(b, table.b[product.b], corner.matrix, corner.column);
       term = 0, terms = product.terms;
+      sign = HAS_SIGNS && product.is_negated ? kSignBit : 0;
     }
     uint32_t count = min(terms - term, kDepth);
     if (count > 0) {
@@ -154,7 +167,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_PROCESSOR)
       term += count;
     }
     CloseCopyGroup();
-    return count;
+    return count > 0 ? count | sign : 0;
   };
 
   static_assert(2 <= kStages && kStages <= 4);
@@ -169,9 +182,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_PROCESSOR)
     AwaitCopyGroups<kStages - 2>();
     __syncthreads();  // The oldest stage is now full, and all have left the spent one.
     counts |= start(spent) << 8 * (kStages - 1);
-    fragments.Add(stages + stage * kStageBytes, counts & 0xff);
+    fragments.SetSign(counts & kSignBit);
+    fragments.Add(stages + stage * kStageBytes, counts & (kSignBit - 1));
     spent = stage;
     stage = stage + 1 == kStages ? 0 : stage + 1;
   }
+  fragments.SetSign(false);
   fragments.Store(reinterpret_cast<Out*>(out), target, corner);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_PROCESSOR)
+    contract(const char* __restrict__ a, const char* __restrict__ b,
+             char* __restrict__ out, char* workspace, const __grid_constant__ Geometry geometry) {
+  ForEachTile(geometry, out, workspace, [&](const Table& table, uint32_t number) {
+    ContractTile(a, b, out, table, table.tiles[number]);
+    if (IS_OPERAND) __syncthreads();  // The next tile takes over the shared memory.
+  });
 }

@@ -28,10 +28,8 @@ inline Sum AddUp(uint32_t count, Read read) {
   return total;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_PROCESSOR)
-    contract(const char* __restrict__ a, const char* __restrict__ b, char*,
-             char* __restrict__ partials, const __grid_constant__ Geometry table) {
-  const Part part = table.tiles[blockIdx.x];
+inline Sum ContractPart(const char* __restrict__ a, const char* __restrict__ b,
+                        const Table& table, const Part part) {
   const Product product = table.products[part.product];
   const Corner corner(table.out[part.block], part.index);
   const Matrices &left = table.a[product.a], &right = table.b[product.b];
@@ -74,17 +72,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_PROCESSOR)
   }
   __syncthreads();
   Sum total = AddUp(kThreads, [&](uint32_t sum, uint32_t i) { return staged[sum][i]; });
-  if (threadIdx.x < kSums) {
-    reinterpret_cast<Sum*>(partials)[uint64_t{blockIdx.x} * kSums + threadIdx.x] =
-        total;
-  }
+  return Negated(total, HAS_SIGNS && product.is_negated);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    add_partials(const char*, const char*, Out* __restrict__ out,
-                 const Sum* __restrict__ partials,
-                 const __grid_constant__ Geometry table) {
-  const Tile tile = table.adding_tiles[blockIdx.x];
+inline void AddParts(const Sum* __restrict__ partials, Out* __restrict__ out,
+                     const Table& table, const Tile tile) {
   Sum total = AddUp(tile.end - tile.first, [&](uint32_t sum, uint32_t i) {
     return partials[uint64_t{tile.first + i} * kSums + sum];
   });
@@ -96,4 +88,27 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     Out* origin = target.Origin(out, corner.matrix);
     origin[target.rows.Offset(row) + target.columns.Offset(column)] = total;
   }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_PROCESSOR)
+    contract(const char* __restrict__ a, const char* __restrict__ b, char* out,
+             char* partials, const __grid_constant__ Geometry geometry) {
+  ForEachTile(geometry, out, partials, [&](const Table& table, uint32_t number) {
+    Sum total = ContractPart(a, b, table, table.tiles[number]);
+    if (threadIdx.x < kSums) {
+      reinterpret_cast<Sum*>(partials)[uint64_t{number} * kSums + threadIdx.x] = total;
+    }
+    if (IS_OPERAND) __syncthreads();  // The next tile takes over the shared memory.
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    add_partials(const char*, const char*, Out* out, Sum* partials,
+                 const __grid_constant__ Geometry geometry) {
+  auto add = [&](const Table& table, uint32_t number) {
+    AddParts(partials, out, table, table.adding_tiles[number]);
+    if (IS_OPERAND) __syncthreads();  // The next tile takes over the shared memory.
+  };
+  ForEachTile<true>(geometry, reinterpret_cast<char*>(out),
+                    reinterpret_cast<char*>(partials), add);
 }

@@ -44,6 +44,13 @@ inline void ExchangeWithLane(uint32_t (&words)[kWords], int distance) {
   for (uint32_t& word : words) word = __shfl_xor_sync(~0u, word, distance);
 }
 
+// Waits until other thread blocks have raised a counter this far. Once the block has
+// passed a barrier, it sees whatever they wrote before they raised it.
+inline void AwaitCount(const uint32_t& counter, uint32_t least) {
+  while (static_cast<const volatile uint32_t&>(counter) < least) __nanosleep(100);
+  __threadfence();
+}
+
 // Starts a copy from global to shared memory, of 4, 8 or 16 aligned bytes.
 template <int kBytes>
 inline void StartCopy(char* to, const char* from) {

@@ -7,6 +7,29 @@
 // Convergence is quadratic, and takes about ten.
 constexpr int kMostSweeps = 60;
 
+// Columns are rotated if the cosine of their angle exceeds the first, and another sweep
+// follows if any exceeded the second. Rounding alone could exceed the first for ever.
+constexpr Real kRotated = kEps, kUnconverged = 8 * kEps;
+
+// The overlap of two columns, and their squared lengths.
+struct Gram {
+  Gram operator+(Gram other) const {
+    return {overlap + other.overlap, first + other.first, second + other.second};
+  }
+
+  Gram Normalised() const {
+    Real unit = 1 / Larger(first, second);
+    return {unit * overlap, unit * first, unit * second};
+  }
+
+  bool Exceeds(Real cosine) const {
+    return Square(overlap) > cosine * cosine * (first * second);
+  }
+
+  Number overlap;
+  Real first, second;
+};
+
 // It diagonalises [[first, overlap], [conj(overlap), second]], and then the diagonal is
 // (first - shift, second + shift).
 struct Rotation {

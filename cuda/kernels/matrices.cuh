@@ -38,7 +38,7 @@ using Number = If<IS_COMPLEX, Complex, Real>;
 constexpr bool kIsWide = sizeof(Real) == 8;
 constexpr Real kEps = kIsWide ? 0x1p-52 : 0x1p-23;
 constexpr Real kHuge = kIsWide ? 0x1.fffffffffffffp1023 : 0x1.fffffep127;
-constexpr int kTeam = 16, kMostThreads = 512, kLongestBond = 128;
+constexpr int kTeam = TEAM, kMostThreads = 512, kLongestBond = 128;
 
 inline Real Larger(Real x, Real y) { return x > y ? x : y; }
 

@@ -7,19 +7,6 @@
 #include "householder.cuh"
 #include "jacobi.cuh"
 
-// Columns are rotated if the cosine of their angle exceeds the first, and another sweep
-// follows if any exceeded the second. Rounding alone could exceed the first for ever.
-constexpr Real kRotated = kEps, kUnconverged = 8 * kEps;
-
-struct Gram {
-  Gram operator+(Gram other) const {
-    return {overlap + other.overlap, first + other.first, second + other.second};
-  }
-
-  Number overlap;
-  Real first, second;
-};
-
 // Makes two columns of x orthogonal, and says whether they were far from it.
 inline bool Orthogonalise(Matrix x, Matrix q, Match match, bool is_played) {
   Number *first = x[match.first], *second = x[match.second];
@@ -29,16 +16,14 @@ inline bool Orthogonalise(Matrix x, Matrix q, Match match, bool is_played) {
   }
   gram = TeamSum(gram);
   if (!is_played) return false;
-  Real unit = 1 / Larger(gram.first, gram.second);
-  gram = {unit * gram.overlap, unit * gram.first, unit * gram.second};
-  Real overlap = Square(gram.overlap), lengths = gram.first * gram.second;
-  if (!(overlap > kRotated * kRotated * lengths)) return false;
+  gram = gram.Normalised();
+  if (!gram.Exceeds(kRotated)) return false;
 
   Rotation rotation = Rotation::For(gram.first, gram.second, gram.overlap);
   for (int i = Lane(); i < x.rows; i += kTeam) rotation.Apply(first[i], second[i]);
   first = q[match.first], second = q[match.second];
   for (int i = Lane(); i < q.rows; i += kTeam) rotation.Apply(first[i], second[i]);
-  return overlap > kUnconverged * kUnconverged * lengths;
+  return gram.Exceeds(kUnconverged);
 }
 
 inline void Sweep(Matrix x, Matrix q) {

@@ -1,5 +1,5 @@
 // The table from which the block-sparse kernels read their work. cuda/table.cc lays it
-// out. The macros are the fields of `Variant`, in jax_cutensor/sparse/_launches.py.
+// out. The macros are the fields of `Variant`, in jax_cutensor/sparse/_algorithms/launches.py.
 
 #pragma once
 
@@ -51,7 +51,7 @@ struct alignas(16) Matrices {
 static_assert(sizeof(Matrices) == 32 + 48 * kModes);
 
 struct alignas(16) Product {
-  uint32_t a, b, terms;
+  uint32_t a, b, terms, is_negated;
 };
 
 // The work of one thread block: the tile of that `index` in a `block` of the result,
@@ -65,7 +65,7 @@ struct alignas(16) Part {
   uint32_t block, index, product, term;
 };
 
-struct Geometry {
+struct Table {
   const Matrices *a, *b, *out;
   const Product* products;
   const If<IS_SPLIT, Part, Tile>* tiles;
@@ -85,6 +85,13 @@ struct Corner {
   uint32_t row, column, matrix;
 };
 
+template <typename Number>
+inline Number Negated(Number x, bool is_negated = true) {
+#pragma unroll
+  for (int part = 0; part < Number::size; ++part) x[part] = is_negated ? -x[part] : x[part];
+  return x;
+}
+
 // A real sum of complex factors skips its imaginary part.
 inline void AddProduct(const A& a, const B& b, Sum& sum) {
 #pragma unroll
@@ -95,3 +102,15 @@ inline void AddProduct(const A& a, const B& b, Sum& sum) {
     }
   }
 }
+
+#if IS_OPERAND
+#include "operand_table.cuh"
+#else
+// The shim has checked the table, and starts a thread block for each tile.
+using Geometry = Table;
+
+template <bool kAdds = false, typename Job>
+inline void ForEachTile(const Geometry& table, char*, char*, Job job) {
+  job(table, blockIdx.x);
+}
+#endif

@@ -19,8 +19,11 @@ class Fit(enum.IntEnum):
 
 
 class Prospect(NamedTuple):
+    """A quick verdict. A contest is measured only if a rival's estimate is in doubt."""
+
     fit: Fit = Fit.GOOD
     objection: str = ""
+    is_in_doubt: bool = True
 
 
 class Estimate(NamedTuple):

@@ -76,6 +76,15 @@ class Target:
         )
 
     @classmethod
+    def of_device(cls, device: jax.Device, options: Options) -> "Target":
+        """The target of work that runs at once, on one device of any kind."""
+        gpu = _shim.local_gpu()
+        if gpu is not None and device.client is gpu.client:
+            return cls.on([device], options)
+        target = cls.unknown(options, "the program is not for an NVIDIA GPU")
+        return dataclasses.replace(target, is_cpu=device.platform == "cpu")
+
+    @classmethod
     def of_lowering(
         cls, ctx: mlir.LoweringRuleContext, options: Options, *, is_cuda: bool
     ) -> "Target":

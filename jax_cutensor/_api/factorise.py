@@ -17,6 +17,7 @@ from jax_cutensor._factorise import bipartition, keywords, matrices
 from jax_cutensor._factorise.bipartition import Bipartition
 from jax_cutensor._factorise.leading import WHOLE, Part, Powers
 from jax_cutensor._factorise.numerics import hermitian_part, nan_if
+from jax_cutensor._factorise.truncation import Truncation
 
 
 @overload
@@ -28,6 +29,8 @@ def svd(
     cutoff: ArrayLike | None = None,
     *,
     absorb: str | tuple[float, float] | None = None,
+    max_discarded: ArrayLike | None = None,
+    multiplet_tolerance: ArrayLike | None = None,
     return_discarded: Literal[False] = False,
 ) -> tuple[Array, Array, Array]: ...
 
@@ -41,6 +44,8 @@ def svd(
     cutoff: ArrayLike | None = None,
     *,
     absorb: str | tuple[float, float] | None = None,
+    max_discarded: ArrayLike | None = None,
+    multiplet_tolerance: ArrayLike | None = None,
     return_discarded: Literal[True],
 ) -> tuple[Array, Array, Array, Array]: ...
 
@@ -53,6 +58,8 @@ def svd(
     cutoff: ArrayLike | None = None,
     *,
     absorb: str | tuple[float, float] | None = None,
+    max_discarded: ArrayLike | None = None,
+    multiplet_tolerance: ArrayLike | None = None,
     return_discarded: bool = False,
 ) -> tuple[Array, ...]:
     """The singular value decomposition of a tensor, which may be truncated.
@@ -74,6 +81,11 @@ def svd(
       absorb: two powers `(p, q)`, for the factors `u * s**p` and `s**q * vh`. `"left"`
         is `(1, 0)`, `"right"` is `(0, 1)` and `"both"` is `(0.5, 0.5)`. A value of zero
         stays zero under a negative power.
+      max_discarded: a number from 0 to 1. The least values become zero, as under
+        `cutoff`, for as long as the discarded weight stays within it.
+      multiplet_tolerance: a number from 0 to 1. Neighbouring values that differ by at
+        most this fraction are a multiplet. If the truncation would split one, all its
+        values become zero, unless that would leave none.
       return_discarded: whether to return the discarded weight too.
 
     Returns:
@@ -83,8 +95,8 @@ def svd(
       sum of the dropped values' squares, divided by the sum of all the squares.
 
     Raises:
-      ValueError: if the subscripts do not fit the tensor, or `rank`, `cutoff` or
-        `absorb` is out of range.
+      ValueError: if the subscripts do not fit the tensor, or a keyword is out of
+        range.
       TypeError: if an argument has the wrong type, or `rank` or `absorb` is traced.
 
     Example:
@@ -102,7 +114,7 @@ def svd(
         keywords.read_absorb(absorb),
         keywords.read_flag(return_discarded),
         tensor,
-        keywords.read_cutoff(cutoff),
+        keywords.read_truncation(cutoff, max_discarded, multiplet_tolerance),
     )
     return results
 
@@ -142,6 +154,7 @@ def eigh(
     /,
     rank: int | None = None,
     *,
+    multiplet_tolerance: ArrayLike | None = None,
     return_discarded: Literal[False] = False,
 ) -> tuple[Array, Array]: ...
 
@@ -153,6 +166,7 @@ def eigh(
     /,
     rank: int | None = None,
     *,
+    multiplet_tolerance: ArrayLike | None = None,
     return_discarded: Literal[True],
 ) -> tuple[Array, Array, Array]: ...
 
@@ -163,6 +177,7 @@ def eigh(
     /,
     rank: int | None = None,
     *,
+    multiplet_tolerance: ArrayLike | None = None,
     return_discarded: bool = False,
 ) -> tuple[Array, ...]:
     """The eigenvalues and eigenvectors of a Hermitian tensor, which may be truncated.
@@ -178,6 +193,7 @@ def eigh(
       tensor: a real or complex array. Only its Hermitian part is read.
       rank: the most eigenvalues to keep, which are those of largest magnitude. Under
         `jit` it must be static.
+      multiplet_tolerance: as in `svd`. It compares the eigenvalues' magnitudes.
       return_discarded: whether to return the discarded weight too.
 
     Returns:
@@ -199,7 +215,11 @@ def eigh(
     tensor, parts = _read(subscripts, tensor, 1)
     _require_square("eigh", subscripts, parts)
     results: tuple[Array, ...] = _eigh(
-        parts, keywords.read_rank(rank), keywords.read_flag(return_discarded), tensor
+        parts,
+        keywords.read_rank(rank),
+        keywords.read_flag(return_discarded),
+        tensor,
+        keywords.read_truncation(None, None, multiplet_tolerance),
     )
     return results
 
@@ -260,20 +280,18 @@ def _svd(
     powers: Powers,
     return_discarded: bool,
     tensor: Array,
-    cutoff: Array | None,
+    truncation: Truncation,
 ) -> tuple[Array, ...]:
     with _meshes.on_their_mesh(tensor), jax.numpy_rank_promotion("allow"):
-        matrix, part = _matrix(parts, tensor), WHOLE
-        if cutoff is not None:
-            part = Part(cutoff=cutoff.astype(matrix.real.dtype))
-            is_in_range = (cutoff >= 0) & (cutoff <= 1)
-            matrix = times(matrix, nan_if(~is_in_range, matrix))
-        u, s, vh, span = matrices.svd(matrix, rank, part, powers)
-        if cutoff is not None:
-            is_kept = part.keeps(s)
-            u, s, span = (jnp.where(is_kept, x, 0) for x in (u, s, span))
-            vh = jnp.where(is_kept[:, None], vh, 0)
-        results = [parts.rows.factor(u), s, parts.columns.factor(vh.T)]
+        matrix, found, part = _truncated(_matrix(parts, tensor), rank, truncation)
+        u, s, vh, span = matrices.svd(matrix, found, part, powers)
+        right = vh.T
+        if truncation.is_given and matrix.size:
+            is_kept = part.keeps_among(matrix, s, span)
+            u, s, right, span = (
+                jnp.where(is_kept, x, 0)[..., :rank] for x in (u, s, right, span)
+            )
+        results = [parts.rows.factor(u), s, parts.columns.factor(right)]
         if return_discarded:
             results.append(matrices.discarded_weight(matrix, span))
         return _narrowed(results, tensor)
@@ -288,16 +306,38 @@ def _qr(parts: Bipartition, tensor: Array) -> tuple[Array, ...]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _eigh(
-    parts: Bipartition, rank: int | None, return_discarded: bool, tensor: Array
+    parts: Bipartition,
+    rank: int | None,
+    return_discarded: bool,
+    tensor: Array,
+    truncation: Truncation,
 ) -> tuple[Array, ...]:
     with _meshes.on_their_mesh(tensor), jax.numpy_rank_promotion("allow"):
-        matrix = _matrix(parts, tensor)
-        w, v = matrices.eigh(matrix, rank)
+        matrix, found, part = _truncated(_matrix(parts, tensor), rank, truncation)
+        w, v = matrices.eigh(matrix, found, part)
+        if truncation.is_given and matrix.size:
+            w, v = (jnp.where(part.keeps(w), x, 0)[..., :rank] for x in (w, v))
         w, v = matrices.ascending(w, v, len(w))
         results = [w, parts.rows.factor(v)]
         if return_discarded:
             results.append(matrices.discarded_weight(hermitian_part(matrix), v))
         return _narrowed(results, tensor)
+
+
+def _truncated(
+    matrix: Array, rank: int | None, truncation: Truncation
+) -> tuple[Array, int | None, Part]:
+    """The matrix, which a keyword out of range spoils, how many values to find, and why."""
+    if not truncation.is_given:
+        return matrix, rank, WHOLE
+    matrix = times(matrix, nan_if(~truncation.is_in_range(), matrix))
+    part = Part(
+        truncation=jax.tree.map(lambda x: x.astype(matrix.real.dtype), truncation)
+    )
+    if rank is None or truncation.multiplet_tolerance is None:
+        return matrix, rank, part
+    # Whether a multiplet is split shows in the first value that is dropped.
+    return matrix, rank + 1, part._replace(kept=jnp.int32(min(rank, *matrix.shape)))
 
 
 def _matrix(parts: Bipartition, tensor: Array) -> Array:

@@ -15,10 +15,12 @@ from jax_cutensor._explain.contraction_report import Explanation, Step
 from jax_cutensor._network import parsing
 from jax_cutensor._network.paths import Optimize
 from jax_cutensor._pair import Tensor
+from jax_cutensor._tuning import chooser
 from jax_cutensor._tuning.records import Decision
-from jax_cutensor.sparse import _contract, _grouped, _lowering
-from jax_cutensor.sparse._matching import Term
-from jax_cutensor.sparse._problem import SparsePair
+from jax_cutensor.sparse._algorithms import FOR_PAIRS, grouped
+from jax_cutensor.sparse._blocks.matching import Term
+from jax_cutensor.sparse._blocks.problems import SparsePair
+from jax_cutensor.sparse._tensors import contract
 
 
 def explain(
@@ -34,7 +36,7 @@ def explain(
         work.append((terms, [x.dtype for x in arrays]))
 
     jax.eval_shape(
-        lambda xs: _contract.evaluate(expression, xs, optimize, precision, observe),
+        lambda xs: contract.evaluate(expression, xs, optimize, precision, observe),
         operands,
     )
     target = targets.target_of(jax.tree.leaves(operands))
@@ -76,10 +78,10 @@ def _stored(term: Term, dtype: _dtypes.DType) -> Tensor:
 def _decide(problem: SparsePair, target: Target) -> Decision:
     if not _dtypes.is_supported(problem.tensors[-1].dtype):
         why = "the result is an integer or bool type"
-        return Decision(xla.Xla.route, _grouped.Plan(), why)
-    decision = _lowering.decide(problem, target, is_eager=False)
+        return Decision(xla.Xla.route, grouped.Plan(), why)
+    decision = chooser.choose(problem, FOR_PAIRS, target)
     if not (reason := contraction.without_a_gpu(decision, target)):
         return decision
     here = Target.unknown(target.options, "there is no GPU")
-    local = _lowering.decide(problem, here, is_eager=False)
+    local = chooser.choose(problem, FOR_PAIRS, here)
     return dataclasses.replace(local, reason=reason)

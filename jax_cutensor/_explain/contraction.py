@@ -17,7 +17,7 @@ from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._primitive import placement
 from jax_cutensor._tuning.records import Decision
 from jax_cutensor._tuning.tuning_queue import TuningQueue, Use
-from jax_cutensor.sparse._problem import SparsePair
+from jax_cutensor.sparse._blocks.problems import SparsePair
 
 
 def explain(request: Request, arrays: Sequence[Any]) -> Explanation:

@@ -27,8 +27,8 @@ from jax_cutensor._program.linear import Dense
 from jax_cutensor._program.node import Node, variables
 from jax_cutensor._program.opaque import opaque_p
 from jax_cutensor._program.rules import DOTS
-from jax_cutensor.sparse._primitive import sparse_contract_p
-from jax_cutensor.sparse._problem import SparsePair
+from jax_cutensor.sparse._blocks.problems import SparsePair
+from jax_cutensor.sparse._primitives.pair import sparse_contract_p
 
 _OTHER_DOTS, _OTHER_TRAFFIC = "dots that stay as they are", "other traffic"
 

@@ -14,8 +14,8 @@ from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._primitive import solving
 from jax_cutensor._tuning import chooser
 from jax_cutensor._tuning.tuning_queue import TuningQueue, Use
-from jax_cutensor.sparse._lowering import BLOCK_SPARSE
-from jax_cutensor.sparse._problem import SparsePair
+from jax_cutensor.sparse._algorithms import FOR_PAIRS
+from jax_cutensor.sparse._blocks.problems import SparsePair
 
 # Choosing for a pair that is not small can take a search of a tenth of a second.
 MOST_CHOICES = 100
@@ -102,7 +102,7 @@ def _timing(
         steps = [solving.decide(step, target) for step in solving.steps(problem)]
         solvers = ", then ".join(str(decision.plan) for decision, _ in steps)
         return Timing(sum(ms for _, ms in steps), solvers, steps[-1][0].reason)
-    algorithms: Any = DENSE if isinstance(problem, Pair) else BLOCK_SPARSE
+    algorithms: Any = DENSE if isinstance(problem, Pair) else FOR_PAIRS
     try:
         decision, ms = chooser.foresee(problem, algorithms, target, queue)
     except ValueError as error:

@@ -19,16 +19,16 @@ from jax_cutensor._factorise.triangular import positive_qr
 from jax_cutensor._primitive.multiplying import overlaps, product
 
 # Symmetry gives a vector entries of equal size, and rounding must not pick among them.
-_NEARLY_LARGEST = 0.99
+NEARLY_LARGEST = 0.99
 # A multiplet is a set of degenerate values. Larger ones than this keep the solver's
 # basis, as they come from isometries more often than from symmetry.
-_LARGEST_MULTIPLET = 16
+LARGEST_MULTIPLET = 16
 
 
 def phases(vectors: Array, values: Array) -> Array:
     """Factors that make the first of the largest entries of each vector positive."""
     sizes = abs(lax.stop_gradient(vectors))
-    rows = jnp.argmax(sizes >= _NEARLY_LARGEST * sizes.max(0), axis=0, keepdims=True)
+    rows = jnp.argmax(sizes >= NEARLY_LARGEST * sizes.max(0), axis=0, keepdims=True)
     pivots = jnp.take_along_axis(vectors, rows, axis=0)
     # The vector of a zero value may turn at any rate, which its phase must not pass on.
     pivots = jnp.where(are_zero(values), lax.stop_gradient(pivots), pivots)
@@ -41,14 +41,14 @@ def fix_multiplets(spectrum: Spectrum, rank: int) -> Spectrum:
     That basis diagonalises a fixed, increasing function of the row's index, so it
     depends only on the multiplet's span. So does the kept part of one that is cut.
     """
-    values, sides = spectrum.first(rank + _LARGEST_MULTIPLET)
+    values, sides = spectrum.first(rank + LARGEST_MULTIPLET)
     largest, alone = abs(values).max(), jnp.eye(len(values), dtype=bool)
     equal = are_equal(values, values, largest)
     labels = jnp.cumsum(jnp.pad(~jnp.diagonal(equal, 1), (1, 0)), dtype=values.dtype)
     chained = labels[:, None] == labels
     # A chain of close values whose ends differ is no multiplet, and may not be mixed.
     is_loose = (chained & ~equal).any(1) | are_zero(values)
-    is_member = ~(chained & is_loose).any(1) & (chained.sum(1) <= _LARGEST_MULTIPLET)
+    is_member = ~(chained & is_loose).any(1) & (chained.sum(1) <= LARGEST_MULTIPLET)
     together = (chained & is_member) | alone
 
     def rotated() -> tuple[Array, ...]:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_cutensor._factorise.truncation import Truncation
+
 _NAMED_POWERS = {"left": (1.0, 0.0), "right": (0.0, 1.0), "both": (0.5, 0.5)}
 
 
@@ -27,19 +29,32 @@ def read_rank(rank: Any) -> int | None:
     return count
 
 
-def read_cutoff(cutoff: Any) -> Any:
-    if cutoff is None:
+def read_truncation(
+    cutoff: Any, max_discarded: Any, multiplet_tolerance: Any
+) -> Truncation:
+    return Truncation(
+        _read_share("cutoff", cutoff, "the largest value"),
+        _read_share(
+            "max_discarded", max_discarded, "the sum of all the values' squares"
+        ),
+        _read_share(
+            "multiplet_tolerance", multiplet_tolerance, "the values at the cut"
+        ),
+    )
+
+
+def _read_share(name: str, share: Any, whole: str) -> Any:
+    if share is None:
         return None
-    if not _is_real_number(cutoff):
-        raise TypeError(f"cutoff must be a real number or None, but is {cutoff!r}.")
-    if isinstance(cutoff, jax.core.Tracer):
-        return cutoff
-    if not 0 <= float(cutoff) <= 1:
+    if not _is_real_number(share):
+        raise TypeError(f"{name} must be a real number or None, but is {share!r}.")
+    if isinstance(share, jax.core.Tracer):
+        return share
+    if not 0 <= float(share) <= 1:
         raise ValueError(
-            "cutoff is relative to the largest value, so it must be from 0 to 1, but "
-            f"is {cutoff}."
+            f"{name} is relative to {whole}, so it must be from 0 to 1, but is {share}."
         )
-    return float(cutoff)
+    return float(share)
 
 
 def read_absorb(absorb: Any) -> tuple[float, float] | None:

@@ -4,20 +4,26 @@ A *multiplet* is a set of degenerate values, with their vectors.
 """
 
 import functools
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_cutensor._algorithms.solvers.batches import times
 from jax_cutensor._factorise import budget, derivative, gauge, rule, subspace
 from jax_cutensor._factorise.control import replace_if
 from jax_cutensor._factorise.functions import power
-from jax_cutensor._factorise.numerics import are_zero, column_norms, finite_or_zero
+from jax_cutensor._factorise.numerics import (
+    are_zero,
+    column_norms,
+    finite_or_zero,
+    unit_scale,
+)
 from jax_cutensor._factorise.problems import Eigenproblem, Spectrum
 from jax_cutensor._factorise.quotients import Cut
 from jax_cutensor._factorise.response import Known
+from jax_cutensor._factorise.truncation import Truncation
 from jax_cutensor._primitive.multiplying import outside, product
 
 # The iteration only estimates the residuals, so the true ones may be this much larger.
@@ -34,26 +40,33 @@ class Part(NamedTuple):
 
     Attributes:
       kept: how many of the values it keeps, if not all.
-      cutoff: the fraction of the largest value below which it drops them, if any.
+      truncation: the keywords by which it drops more of them.
       lengths: the true length of each side's vectors, if the matrix is padded.
-      is_transposed: whether the phases are fixed on the last side, and not the first.
       drops_lost_terms: whether a term that rounding has destroyed is left out of a
         derivative, as JAX's rule does, and does not make it NaN.
     """
 
     kept: Array | None = None
-    cutoff: Array | None = None
+    truncation: Truncation = Truncation()
     lengths: tuple[Array, ...] = ()
-    is_transposed: Array | None = None
     drops_lost_terms: Array | None = None
 
-    def keeps(self, values: Array) -> Array:
+    def keeps(self, values: Array, rest: Any = 0) -> Array:
+        """`rest` is the norm of any further values."""
         is_kept = jnp.ones_like(values, dtype=bool)
         if self.kept is not None:
             is_kept &= jnp.arange(len(values), dtype=self.kept.dtype) < self.kept
-        if self.cutoff is not None:
-            is_kept &= ~(abs(values) < self.cutoff * abs(values[:1]))
-        return is_kept
+        kept: Array = self.truncation.keeps(abs(values), is_kept, rest)
+        return kept
+
+    def keeps_among(self, matrix: Array, values: Array, span: Array) -> Array:
+        """The same for the leading values of a matrix, whose left vectors are `span`."""
+        if self.truncation.max_discarded is None or len(values) == min(matrix.shape):
+            return self.keeps(values)
+        matrix, span = lax.stop_gradient((matrix, span))
+        scale = unit_scale(matrix)
+        rest = jnp.linalg.norm(outside(span, times(matrix, scale))) / scale
+        return self.keeps(values, rest)
 
     def is_whole(self, matrix: Array, values: Array) -> Array:
         """Whether it keeps every value that the matrix has."""
@@ -96,7 +109,7 @@ def leading(
         if powers:
             pairs = zip(vectors, powers, strict=True)
             factors = tuple(times(x, power(values, p)) for x, p in pairs)
-        return _with_phases(Leading(values, factors, vectors[0]), vectors, part)
+        return _with_phases(Leading(values, factors, vectors[0]), vectors[0])
 
     def in_stages(matrix: Array, part: Part) -> Leading:
         solve = functools.partial(_find, problem, rank, min(matrix.shape))
@@ -106,21 +119,19 @@ def leading(
         is_guarded = jnp.logical_not(
             False if part.drops_lost_terms is None else part.drops_lost_terms
         )
-        cut = Cut(part.keeps(values), are_zero(values), is_whole, is_guarded)
+        is_kept = part.keeps_among(matrix, values, known.spectrum.sides[0][:, :rank])
+        cut = Cut(is_kept, are_zero(values), is_whole, is_guarded)
         values, vectors, factors, span = derivative.factors(
             problem, matrix, known, cut, powers, part.lengths
         )
-        return _with_phases(Leading(values, factors, span), vectors, part)
+        return _with_phases(Leading(values, factors, span), vectors[0])
 
     return rule.call(function, rule.by_differentiating(in_stages), matrix, part)
 
 
-def _with_phases(found: Leading, vectors: tuple[Array, ...], part: Part) -> Leading:
+def _with_phases(found: Leading, vectors: Array) -> Leading:
     # JAX differentiates this choice of phases, so the stages may make any other.
-    phases = gauge.phases(vectors[0], found.values)
-    if part.is_transposed is not None:
-        others = gauge.phases(vectors[-1], found.values)
-        phases = jnp.where(part.is_transposed, others, phases)
+    phases = gauge.phases(vectors, found.values)
     return found._replace(sides=tuple(side * phases for side in found.sides))
 
 

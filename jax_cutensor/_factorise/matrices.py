@@ -91,19 +91,28 @@ def qr(matrix: Array, *cut: Array) -> tuple[Array, Array]:
 def funm(matrix: Array, function: Callable[[Array], Any], part: Part = WHOLE) -> Array:
     """A scalar function of the Hermitian part. The function may capture tracers."""
     basis = _eigenbasis(matrix, part)
-    jaxpr, shapes = jax.make_jaxpr(jax.vmap(function), return_shape=True)(basis.values)
-    if getattr(shapes, "shape", None) != basis.values.shape:
+    of_values, captured = over_values(function, len(basis.values), matrix.dtype)
+    return functions.apply(of_values, matrix, captured, basis)
+
+
+def over_values(
+    function: Callable[[Array], Any], count: int, like: _dtypes.DType
+) -> tuple[Callable[..., Array], list[Any]]:
+    """A function of so many values and of what it captured, and the latter."""
+    values = jax.ShapeDtypeStruct((count,), _dtypes.real_part(like))
+    jaxpr, shapes = jax.make_jaxpr(jax.vmap(function), return_shape=True)(values)
+    if getattr(shapes, "shape", None) != values.shape:
         given = jax.tree.map(lambda x: x.shape[1:], shapes)
         raise ValueError(
             f"The function must map one number to one, but returns the shape {given}."
         )
-    dtype = _dtypes.at_width(matrix.dtype, shapes.dtype)
+    dtype = _dtypes.at_width(like, shapes.dtype)
 
     def of_values(values: Array, *captured: Array) -> Array:
         results: list[Array] = jax.core.eval_jaxpr(jaxpr.jaxpr, captured, values)
         return results[0].astype(dtype)
 
-    return functions.apply(of_values, matrix, jaxpr.consts, basis)
+    return of_values, jaxpr.consts
 
 
 @jax.jit

@@ -1,9 +1,14 @@
 """The arithmetic that the factorisations share, and what counts as equal or zero."""
 
+from typing import Any, TypeVar
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_cutensor._algorithms.solvers.batches import adjoint, epsilon
+
+_Values = TypeVar("_Values", Array, np.ndarray)
 
 # Rounding in the matrix moves every value by a few eps times the largest one.
 _NOISE_IN_EPS = 16
@@ -13,15 +18,16 @@ _SPLITTING_POWER = 0.8
 _SCALING_REACH = 0.8
 
 
-def relative_resolution(x: Array) -> float:
+def relative_resolution(x: Any) -> float:
     """The least relative difference that a solver's errors do not explain."""
     return float(epsilon(x) ** _SPLITTING_POWER)
 
 
-def resolution(values: Array, largest: Array) -> Array:
+def resolution(values: _Values, largest: Any) -> _Values:
     """How far another value must lie from each of `values` to count as different."""
     noise = _NOISE_IN_EPS * epsilon(values) * largest
-    return noise + relative_resolution(values) * abs(values)
+    limits: _Values = noise + relative_resolution(values) * abs(values)
+    return limits
 
 
 def are_equal(rows: Array, columns: Array, largest: Array) -> Array:

@@ -40,7 +40,7 @@ def _derivative(matrix: Array, change: Array, *cut: Array) -> tuple[_Factors, _F
     if cut:
         # The caller drops the columns that the padding adds, so they take no change.
         q = times(q, jnp.arange(bond, dtype=cut[0].dtype) < cut[0])
-        is_tall = len(matrix) >= matrix.shape[1]
+        is_tall = True  # The padding may hide that it is.
 
     identity = jnp.eye(bond, dtype=r.dtype)
     triangle = jnp.where(is_determined, r[:, :bond], identity)

@@ -73,6 +73,7 @@ class Contest(Generic[P]):
         self._problem, self._target = problem, target
         self.baseline = next(each for each in algorithms if each.is_baseline)
         self._objections: dict[Algorithm[P], str] = {}
+        self._in_doubt: set[Algorithm[P]] = set()
         route, fits = target.options.route, {}
         for algorithm in algorithms:
             if problem.is_empty or route not in ("auto", algorithm.route):
@@ -80,6 +81,8 @@ class Contest(Generic[P]):
             try:
                 if prospect := algorithm.prospect(problem, target):
                     fits[algorithm] = prospect.fit
+                    if prospect.is_in_doubt:
+                        self._in_doubt.add(algorithm)
                     if route == "auto":
                         self._objections[algorithm] = prospect.objection
             except RefusedError as refusal:
@@ -104,8 +107,13 @@ class Contest(Generic[P]):
 
     def is_measured(self, rivals: Sequence[Algorithm[P]]) -> bool:
         has_choice = len(rivals) > 1 or rivals[0].is_tunable
-        problem = self._problem
-        return has_choice and problem.is_static and self._target.can_measure(problem)
+        problem, is_in_doubt = self._problem, not self._in_doubt.isdisjoint(rivals)
+        return (
+            has_choice
+            and is_in_doubt
+            and problem.is_static
+            and self._target.can_measure(problem)
+        )
 
     def prepare(self) -> None:
         """Starts, in the background, what deciding would have to wait for."""

@@ -12,22 +12,38 @@ Example:
   0.5
 """
 
-from jax_cutensor.sparse._contract import contract
-from jax_cutensor.sparse._creation import random, symmetric
-from jax_cutensor.sparse._factorise import eigh, funm, qr, svd
-from jax_cutensor.sparse._legs import Leg
-from jax_cutensor.sparse._symmetry import allowed_blocks
-from jax_cutensor.sparse._tensor import BlockSparse
+from jax_cutensor.sparse._factorisations.functions import eigh, funm, qr, svd
+from jax_cutensor.sparse._symmetries.allowed import allowed_blocks
+from jax_cutensor.sparse._symmetries.legs import Leg
+from jax_cutensor.sparse._tensors.contract import contract
+from jax_cutensor.sparse._tensors.creation import eye, random, symmetric, zeros
+from jax_cutensor.sparse._tensors.reshaping import (
+    concatenate,
+    embed,
+    fuse,
+    twist,
+    unfuse,
+    vdot,
+)
+from jax_cutensor.sparse._tensors.tensor import BlockSparse
 
 __all__ = [
     "BlockSparse",
     "Leg",
     "allowed_blocks",
+    "concatenate",
     "contract",
     "eigh",
+    "embed",
+    "eye",
     "funm",
+    "fuse",
     "qr",
     "random",
     "svd",
     "symmetric",
+    "twist",
+    "unfuse",
+    "vdot",
+    "zeros",
 ]

@@ -27,8 +27,7 @@ from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._primitive import lowering, multiplying, solving
 from jax_cutensor._primitive.adding import contract_add_p
 from jax_cutensor._primitive.definition import contract_p
-from jax_cutensor.sparse import _lowering
-from jax_cutensor.sparse._primitive import sparse_contract_p
+from jax_cutensor.sparse._primitives import moving, pair
 
 _CXX = os.environ.get("CXX", "c++")
 _BUILDS = "STAND_IN_BUILDS"
@@ -107,13 +106,15 @@ def _build():
         table_stages=on_host(4, native.table_stages(), library.ExecuteTable),
         solver_stages=on_host(5, native.solver_stages(), library.ExecuteSolver),
         product_stages=on_host(6, native.product_stages(), library.ExecuteProduct),
+        operand_stages=on_host(7, native.operand_stages(), library.ExecuteOperand),
     )
     jax.devices("cpu")  # Left until it starts, it would take handlers before types.
     _shim.register(on_cpu, "cpu")
     for primitive, rule in [
         (contract_p, lowering.lower),
         (contract_add_p, lowering.lower_sum),
-        (sparse_contract_p, _lowering.lower),
+        (pair.sparse_contract_p, pair.lower),
+        (moving.move_p, moving.lower),
         (solving.solve_p, solving.lower),
         (multiplying.multiply_p, multiplying.lower),
     ]:

@@ -6,7 +6,7 @@
 
 namespace {
 
-XLA_FFI_Handler *initialize[7], *execute[7];  // In the order of the functions below.
+XLA_FFI_Handler *initialize[8], *execute[8];  // In the order of the functions below.
 std::atomic<bool> should_initialize;
 std::atomic<int> device_offset;
 thread_local const XLA_FFI_Api* real_api;
@@ -59,5 +59,6 @@ XLA_FFI_Error* ExecuteEmulated(XLA_FFI_CallFrame* frame) { return Run(3, frame);
 XLA_FFI_Error* ExecuteTable(XLA_FFI_CallFrame* frame) { return Run(4, frame); }
 XLA_FFI_Error* ExecuteSolver(XLA_FFI_CallFrame* frame) { return Run(5, frame); }
 XLA_FFI_Error* ExecuteProduct(XLA_FFI_CallFrame* frame) { return Run(6, frame); }
+XLA_FFI_Error* ExecuteOperand(XLA_FFI_CallFrame* frame) { return Run(7, frame); }
 
 }  // extern "C"

@@ -53,6 +53,7 @@ class Variant(NamedTuple):
     routine: str
     real: str
     is_complex: bool
+    team: int = _TEAM
 
     @classmethod
     def of(cls, problem: Factorisation) -> "Variant":

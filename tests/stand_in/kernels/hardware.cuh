@@ -44,18 +44,28 @@ inline void Yield() { swapcontext(&current->context, &scheduler); }
 
 inline struct {
   uint32_t x;
-} threadIdx, blockIdx, blockDim;
+} threadIdx, blockIdx, blockDim, gridDim;
 
 inline void __syncthreads() {
   emulation::current->state = emulation::Fibre::kAtBarrier;
   emulation::Yield();
 }
 
+// Blocks run one after another, so a count that has not been reached never will be.
+inline void AwaitCount(const uint32_t& counter, uint32_t least) {
+  if (counter < least) abort();
+}
+
+inline void __threadfence() {}
+inline void __syncwarp() { emulation::Yield(); }
+inline uint32_t atomicAdd(uint32_t* x, uint32_t y) { return (*x += y) - y; }
+inline void atomicMax(uint32_t* x, uint32_t y) { *x = *x < y ? y : *x; }
 inline uint32_t __umulhi(uint32_t x, uint32_t y) { return uint64_t{x} * y >> 32; }
 inline uint32_t min(uint32_t x, uint32_t y) { return x < y ? x : y; }
 inline uint32_t min(uint32_t x, int y) { return min(x, static_cast<uint32_t>(y)); }
 inline int min(int x, int y) { return x < y ? x : y; }
 
+#define pow __builtin_pow
 #define sqrt __builtin_sqrt
 #define frexp __builtin_frexp
 #define ldexp __builtin_ldexp

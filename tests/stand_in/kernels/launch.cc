@@ -66,7 +66,7 @@ void RunGrid(void (*body)(), uint32_t blocks, uint32_t threads, uint32_t shared_
   alignas(128) static char shared[(256 << 10) + kMargin];
   static pthread_mutex_t one_at_a_time = PTHREAD_MUTEX_INITIALIZER;
   pthread_mutex_lock(&one_at_a_time);
-  blockDim.x = threads, kernel = body, arguments = launch_arguments;
+  gridDim.x = blocks, blockDim.x = threads, kernel = body, arguments = launch_arguments;
   shared_begin = shared, shared_end = shared + shared_bytes;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
     memset(shared, 0xff, shared_bytes + kMargin);
@@ -79,15 +79,27 @@ void RunGrid(void (*body)(), uint32_t blocks, uint32_t threads, uint32_t shared_
 
 }  // namespace
 
+// A kernel of four buffers and one more argument.
+#define LAUNCH(name, Last) \
+  extern "C" void launch_##name(uint32_t blocks, uint32_t threads, uint32_t shared_bytes, void** launch_arguments) { \
+    auto body = [] { \
+      name(Argument<char*>(0), Argument<char*>(1), Argument<char*>(2), Argument<char*>(3), Argument<Last>(4)); \
+    }; \
+    RunGrid(body, blocks, threads, shared_bytes, launch_arguments); \
+  }
+
+#if IS_OPERAND
+LAUNCH(clear, Operands)
+LAUNCH(check, Operands)
+#endif
+
 #ifdef ROUTINE
-extern "C" void launch_solve(uint32_t blocks, uint32_t threads, uint32_t shared_bytes,
-                             void** launch_arguments) {
-  auto body = [] {
-    solve(Argument<char*>(0), Argument<char*>(1), Argument<char*>(2),
-          Argument<char*>(3), Argument<Geometry>(4));
-  };
-  RunGrid(body, blocks, threads, shared_bytes, launch_arguments);
-}
+LAUNCH(solve, Geometry)
+#elif defined(COLUMNS_AT_ONCE)
+LAUNCH(clear, Operands)
+LAUNCH(begin, Operands)
+LAUNCH(rotate, Operands)
+LAUNCH(finish, Operands)
 #else
 extern "C" void launch_contract(uint32_t blocks, uint32_t threads,
                                 uint32_t shared_bytes, void** launch_arguments) {

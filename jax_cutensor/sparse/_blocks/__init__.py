@@ -1,0 +1,1 @@
+"""Blocks as values: structures, problems, tables and buffers. None knows of charges."""

@@ -1,0 +1,1 @@
+"""The factorisations of a tensor with legs, which work sector by sector."""

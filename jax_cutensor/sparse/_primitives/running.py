@@ -1,0 +1,83 @@
+"""Runs or lowers a block-sparse problem, on the algorithm that the chooser picks."""
+
+import functools
+import logging
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+
+from jax_cutensor import _shim
+from jax_cutensor._algorithms.target import Target
+from jax_cutensor._dtypes import DType
+from jax_cutensor._options import Options
+from jax_cutensor._tuning import chooser
+from jax_cutensor.sparse._algorithms import BY_TABLE, Algorithms
+from jax_cutensor.sparse._algorithms.operands import OperandPlan, Runner
+from jax_cutensor.sparse._blocks import buffers, programs
+from jax_cutensor.sparse._blocks.problems import BlockProblem
+
+_logger = logging.getLogger("jax_cutensor")
+
+
+def without_compiling(
+    make: Callable[..., BlockProblem],
+    arguments: tuple[Hashable, ...],
+    algorithms: Algorithms,
+    options: Options,
+    *operands: Any,
+) -> Runner | None:
+    """What runs the problem `make(*arguments)` from a table, if any algorithm can."""
+    if options.route not in ("auto", "kernel") or not buffers.are_plain(*operands):
+        return None
+    device = buffers.device_of(*operands)
+    return _runner(make, arguments, algorithms, options, device, _shim.local_gpu)
+
+
+@functools.lru_cache(maxsize=programs.CAPACITY)
+def _runner(
+    make: Callable[..., BlockProblem],
+    arguments: tuple[Hashable, ...],
+    algorithms: Algorithms,
+    options: Options,
+    device: jax.Device,
+    _: Any,
+) -> Runner | None:
+    problem = make(*arguments)
+    if problem.is_empty:
+        dtype = problem.tensors[2].dtype
+        return lambda lhs, rhs, length: programs.run(
+            _zeros, lhs, rhs, length=length, dtype=dtype
+        )
+    target = Target.of_device(device, options)
+    quick = [each for each in algorithms if each in BY_TABLE or each.is_baseline]
+    plan = _decide(problem, quick, target)
+    if not isinstance(plan, OperandPlan):
+        return None
+    with jax.default_device(device):
+        return plan.runner(problem, options)
+
+
+def _zeros(*_: Any, length: int, dtype: DType) -> jax.Array:
+    return jnp.zeros(length, dtype)
+
+
+def lower(
+    ctx: mlir.LoweringRuleContext,
+    problem: BlockProblem,
+    algorithms: Algorithms,
+    options: Options,
+    is_cuda: bool,
+) -> Callable[..., jax.Array]:
+    """The function that a lowering rule must trace. Its buffers have no padding."""
+    target = Target.of_lowering(ctx, options, is_cuda=is_cuda)
+    plan = _decide(problem, algorithms, target)
+    return functools.partial(plan.emit, problem, name=str(problem))
+
+
+def _decide(problem: BlockProblem, algorithms: Any, target: Target) -> Any:
+    decision = chooser.choose(problem, algorithms, target)
+    _logger.info("%s runs on %s: %s", problem, decision.plan, decision.reason)
+    return decision.plan

@@ -1,0 +1,1 @@
+"""Charges and legs, and what they say about blocks, sectors and signs."""

@@ -1,0 +1,1 @@
+"""`BlockSparse`, and the functions that make, reshape and contract one."""
