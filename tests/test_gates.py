@@ -1,6 +1,8 @@
 """Gates that are written without dots, measurements, and the building of many gates."""
 
 import collections
+import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,14 @@ import pytest
 from jax import lax
 
 from jax_cutensor import accelerate, accelerating
-from tests.helpers import abstract, assert_close, equations, random, with_gradients
+from tests.helpers import (
+    abstract,
+    assert_close,
+    equations,
+    merged_away,
+    random,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -69,11 +78,20 @@ OTHERS = {
 }
 
 
+def layer(matrix, psi, axes=QUBITS):
+    for axis in axes:
+        psi = turn(matrix if axis < 5 else np.tri(8), psi, axis)
+    return psi
+
+
 def between_dots(gate):
+    """The last dots act on every axis that the gate moves, so that it may merge."""
+    axes = (1, 5) if gate is GATES["a gather"] else QUBITS
+
     def circuit(psi, matrix, angle):
         for _ in range(3):
             psi = gate(turn(matrix, psi, 0), angle)
-        return turn(matrix, psi, 1)
+        return layer(matrix, psi, axes)
 
     return circuit
 
@@ -127,6 +145,112 @@ def test_nans_that_the_program_drops_stay_dropped(drop):
     assert np.isfinite(jax.jit(accelerate(between_dots(drop)))(psi, *rest)).all()
 
 
+def assert_same_entries_are_finite(function, *arrays):
+    ours, theirs = jax.jit(accelerate(function))(*arrays), function(*arrays)
+    is_finite = np.isfinite(theirs)
+    assert is_finite.any()
+    assert not is_finite.all()
+    np.testing.assert_array_equal(np.isfinite(ours), is_finite)
+    assert_close(ours[is_finite], theirs[is_finite], 1e-12)
+
+
+def cnot(x, control, target):
+    zero, one = jnp.unstack(x, axis=control)
+    return jnp.stack([zero, jnp.roll(one, 1, target - (target > control))], control)
+
+
+def ladder(x):
+    for control, target in 2 * [*itertools.pairwise(QUBITS)]:
+        x = cnot(x, control, target)
+    return x
+
+
+def spoilt(value=np.nan):
+    psi = random(SHAPE, "complex128")
+    psi[1, 0, 1, 5, 0, 3] = value
+    return psi
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("name", GATES)
+def test_a_gate_spreads_a_nan_no_further_than_as_written(name, value):
+    def circuit(psi, matrix, angle):
+        for _ in range(3):
+            psi = GATES[name](turn(matrix, psi, 2), angle)
+        return psi
+
+    assert_same_entries_are_finite(circuit, spoilt(value), *arguments()[1:])
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_a_random_circuit_spreads_a_nan_no_further_than_as_written(seed):
+    def circuit(psi, matrix):
+        rng = np.random.default_rng(seed)
+        for _ in range(10):
+            a, b = rng.choice(QUBITS, 2, replace=False).tolist()
+            psi = turn(matrix, psi, a) if rng.random() < 0.35 else cnot(psi, a, b)
+        return psi
+
+    assert_same_entries_are_finite(circuit, spoilt(), arguments()[1])
+
+
+def test_entries_that_a_gate_sets_to_zero_get_no_nan():
+    def circuit(psi, matrix):
+        x = ladder(layer(matrix, psi))
+        return jnp.stack([x[0] + x[1], jnp.zeros(SHAPE[1:], x.dtype)])
+
+    assert_same_entries_are_finite(circuit, spoilt(), arguments()[1])
+
+
+def test_an_observable_spreads_no_nan_along_an_axis_that_it_keeps():
+    def overlaps(phi, psi):
+        moved = cnot(psi, 0, 1), cnot(psi, 2, 1), jnp.flip(psi, 1)
+        return jnp.stack([jnp.einsum("abcdef,abcdef->b", phi, x) for x in moved])
+
+    assert_same_entries_are_finite(overlaps, arguments()[0], spoilt())
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_a_layer_of_dots_anywhere_lets_the_gates_on_a_carried_state_merge(place):
+    def circuit(psi, matrix):
+        steps = [ladder, ladder]
+        steps.insert(place, lambda x: layer(matrix, x))
+
+        def trip(x, _):
+            return functools.reduce(lambda x, step: step(x), steps, x), None
+
+        return lax.scan(trip, psi, length=2)[0]
+
+    arrays = spoilt(), arguments()[1]
+    assert large(accelerate(circuit), *arrays).keys() <= {PAIR, "mul", "scan"}
+    assert_same_entries_are_finite(circuit, *arrays)
+
+
+FIRST_STATES = {
+    "an update": lambda x: jnp.zeros(SHAPE, complex).at[1, 0, 1, 5, 0, 3].set(x),
+    "a NumPy array": lambda x: jnp.asarray(spoilt(x)),
+    "a JAX array": lambda x: jax.ensure_compile_time_eval()(jnp.asarray)(spoilt(x)),
+    "an earlier chain": lambda x: turn(HADAMARD, spoilt(x), 0),
+}
+
+
+@pytest.mark.parametrize("name", FIRST_STATES)
+def test_gates_alone_merge_on_a_state_that_is_made_of_finite_constants(name):
+    def circuit(value):
+        psi = FIRST_STATES[name](value)
+        return jnp.stack([psi, ladder(psi)])
+
+    finite = functools.partial(circuit, 1.0)
+    assert merged_away(accelerate(finite)) == 5
+    assert_close(jax.jit(accelerate(finite))(), finite(), 1e-12)
+    assert_same_entries_are_finite(functools.partial(circuit, np.nan))
+
+
+def test_a_traced_entry_of_a_first_state_may_be_a_nan():
+    first = FIRST_STATES["an update"]
+    assert_same_entries_are_finite(lambda value: ladder(first(value)), np.nan)
+
+
 def test_real_data_that_are_only_moved_keep_their_infinities():
     def shuffle(x):
         for axis in 3 * QUBITS:
@@ -139,19 +263,18 @@ def test_real_data_that_are_only_moved_keep_their_infinities():
 
 
 def test_gates_without_dots_are_not_rounded_to_tf32():
-    def circuit(psi, angle):
+    def circuit(angle):
+        psi = jnp.asarray(random(SHAPE, "complex64"))
         for gate in 3 * [GATES["CNOT by a roll"], excitation]:
             psi = gate(psi, angle)
         return psi
 
-    psi, _, angle = arguments("complex64")
+    angle = np.float32(0.7)
     with jax.default_matmul_precision("default"):
-        found = equations(accelerate(circuit), psi, angle)
+        found = equations(accelerate(circuit), angle)
         pairs = [each for each in found if each.primitive.name == PAIR]
         assert [pair.params["precision"] for pair in pairs] == ["highest"]
-        assert_close(
-            jax.jit(accelerate(circuit))(psi, angle), circuit(psi, angle), 2e-6
-        )
+        assert_close(jax.jit(accelerate(circuit))(angle), circuit(angle), 2e-6)
 
 
 def test_a_run_of_diagonals_on_every_qubit_is_a_few_fused_products():

@@ -49,13 +49,13 @@ class Constant:
 
 
 def constants_of(closed: Any) -> dict[Any, Any]:
-    """A jaxpr's constants that are small, and are neither traced nor references."""
+    """A jaxpr's constants that are neither traced nor references."""
     if not (values := getattr(closed, "consts", ())):
         return {}
     return {
         x: value
         for x, value in zip(closed.jaxpr.constvars, values, strict=True)
-        if _is_small(x.aval) and not isinstance(value, jax.core.Tracer)
+        if _is_array(x.aval) and not isinstance(value, jax.core.Tracer)
     }
 
 
@@ -75,11 +75,14 @@ def is_small(node: Node) -> bool:
 
 
 def _is_small(aval: Any) -> bool:
+    return _is_array(aval) and aval.size <= MOST_ENTRIES
+
+
+def _is_array(aval: Any) -> bool:
     return (
         isinstance(aval, jax.core.ShapedArray)
         and isinstance(aval.dtype, np.dtype)
         and isinstance(aval.size, int)
-        and aval.size <= MOST_ENTRIES
         and not aval.manual_axis_type.varying
     )
 

@@ -15,6 +15,7 @@ from jax_cutensor._hardware import Hardware
 from jax_cutensor._options import Options
 from jax_cutensor._program import linear
 from jax_cutensor._program.constants import (
+    MOST_ENTRIES,
     Constant,
     can_compute,
     computed,
@@ -51,7 +52,7 @@ class Graph:
     """The nodes of one jaxpr, in order, and which defines or reads each variable.
 
     Attributes:
-      constants: the jaxpr's small constants that are not traced.
+      constants: the jaxpr's constants that are not traced.
       has_donation: whether any node deletes an array. Equal arrays then stay apart.
     """
 
@@ -117,12 +118,12 @@ class Graph:
         """The value of a small array, if it is known before the program runs."""
         if not isinstance(atom, Var):
             return np.asarray(atom.val, atom.aval.dtype)
-        pending = [atom]
+        pending: list[Any] = [atom]
         while pending:
             if (x := pending.pop()) in self._values:
                 continue
             node = self.producer(x)
-            if x in self.constants:
+            if x in self.constants and x.aval.size <= MOST_ENTRIES:
                 self._values[x] = on_the_host(self.constants[x], x.aval)
             elif not (node and is_small(node)):
                 self._values[x] = None

@@ -24,10 +24,15 @@ _WORST_CONDITION = 16
 
 
 class Gate(Dense):
-    """It is not in the graph, and nothing defines its operator until that is needed."""
+    """It is not in the graph, and nothing defines its operator until that is needed.
+
+    Attributes:
+      is_full: whether its operator has no entry that is always zero.
+      has_empty_row: whether some entry of its result is always zero.
+    """
 
     def __init__(
-        self, region: regions.Region, axes: Axes, pattern: np.ndarray, graph: Graph
+        self, region: regions.Region, axes: Axes, entries: np.ndarray, graph: Graph
     ) -> None:
         self._region, self._axes, self._graph = region, axes, graph
         self.nodes = region.nodes
@@ -40,13 +45,15 @@ class Gate(Dense):
             *(source.shape[n] for n in columns),
         ]
         # A control of a gate is open, but the operator is diagonal along it.
-        same = dict(_diagonals(pattern.reshape(extents), len(rows)))
+        same = dict(_diagonals(entries.any(1).reshape(extents), len(rows)))
         for place, row in enumerate(rows):
             labels[row] = columns[same[place]] if place in same else source.ndim + row
         self._summed = [axis for axis in columns if axis not in labels]
         own = [*(labels[n] for n in rows), *axes.diagonal, *self._summed]
         shape = [result.shape[n] for n in rows]
         shape += [source.shape[n] for n in own[len(rows) :]]
+        self.is_full = np.count_nonzero(entries) == math.prod(shape)
+        self.has_empty_row = not entries.any(2).all()
         terms = ("".join(map(get_symbol, x)) for x in (own, range(source.ndim), labels))
         sharding = result.sharding.update(spec=jax.P())
         operator = Var(result.update(shape=tuple(shape), sharding=sharding))
@@ -113,7 +120,7 @@ def gate_into(node: Node, graph: Graph) -> Gate | None:
     entries = found != 0
     if not entries.any(0).all() or _may_cancel(region, found, graph):
         return None
-    return Gate(region, axes, entries.any(1), graph)
+    return Gate(region, axes, entries, graph)
 
 
 def _may_cancel(region: regions.Region, found: np.ndarray, graph: Graph) -> bool:

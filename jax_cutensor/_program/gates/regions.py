@@ -97,7 +97,7 @@ def _step(node: Node, last: Node, graph: Graph) -> Step | None:
     width = width_of(last.output)
     if width_of(node.output) != width:
         return None
-    factors = [_factor(x, graph) for x in node.inputs]
+    factors = [factor_of(x, graph) for x in node.inputs]
     sizes = [factor.atom.aval.size for factor in factors]
     if isinstance(node, Dense):
         is_plain = node.can_regroup and node.params["options"] == graph.options
@@ -128,7 +128,7 @@ def _step(node: Node, last: Node, graph: Graph) -> Step | None:
     return step if is_valid else None
 
 
-def _factor(atom: Any, graph: Graph) -> Factor:
+def factor_of(atom: Any, graph: Graph) -> Factor:
     """The array before any broadcasts."""
     axes = tuple(range(atom.aval.ndim))
     while (node := graph.producer(atom)) and node.name == "broadcast_in_dim":

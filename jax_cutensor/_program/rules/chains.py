@@ -14,7 +14,7 @@ from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import ValueOf
-from jax_cutensor._program.merged import grouping, ranges
+from jax_cutensor._program.merged import grouping, ranges, spreading
 from jax_cutensor._program.merged.links import (
     Link,
     is_worthwhile,
@@ -36,12 +36,18 @@ def merge_chain(last: Node, graph: Graph) -> None:
     most = limits.get(last, math.inf)
     if not (most and (like := link_at(last, graph))) or only_scales(like):
         return
-    chain = links_into(modes.of(last.output), like, graph, modes, most + 1)
+    places = graph.analysis(_places)
+    wanted = min(most + 1, places.get(last, math.inf))
+    chain = links_into(modes.of(last.output), like, graph, modes, wanted)
+    if chain and last not in places:
+        for stretch in spreading.stretches(chain, modes, graph):
+            places |= {x.node.anchor: n for n, x in enumerate(stretch, 1)}
+        chain = chain[-places[last] :]
     links, groups = _grouped(chain[len(chain) > most :], modes, graph.hardware)
     limits |= dict.fromkeys((link.node.anchor for link in links), 0)
     if len(links) < len(chain):  # To group all the rest again would be quadratic.
         limits[chain[-len(links) - 1].node.anchor] = 2 * len(links)
-    # Real data may hold NaNs or infinities, which an operator would spread further.
+    # Real data may hold infinities, which the zeros of an operator would make NaNs.
     has_dot = not all(link.node.is_implied for link in links)
     is_state = has_dot or last.output.aval.dtype.kind == "c"
     if groups and is_state and (merged := _merged(links, groups, modes, graph)):
@@ -50,6 +56,11 @@ def merge_chain(last: Node, graph: Graph) -> None:
 
 def _most_links(_: Graph) -> dict[Node, float]:
     """Notes for one sweep: the most links of a chain that ends in some nodes."""
+    return {}
+
+
+def _places(_: Graph) -> dict[Node, int]:
+    """Notes for one sweep: each link's place in the stretch that may merge with it."""
     return {}
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense
-from jax_cutensor._program.merged import cancellation
+from jax_cutensor._program.merged import cancellation, spreading
 from jax_cutensor._program.merged.densities import Densities, Observable
 from jax_cutensor._program.merged.links import (
     local_chain,
@@ -79,7 +79,10 @@ def _observable(pair: Dense, graph: Graph, modes: Modes) -> Observable:
     else:
         is_safe = all(map(cancellation.are_safe, known))
     is_unitary = known is not None and cancellation.are_unitary(known)
-    if not (is_unitary or (is_safe and cancellation.act_apart(links, modes))):
+    is_accurate = is_unitary or (is_safe and cancellation.act_apart(links, modes))
+    if not is_accurate or not all(
+        spreading.is_hidden_by_sum(side, result.modes, modes) for side in sides
+    ):
         sides, links = [[], []], []
     found = Observable.of(pair, operands, sides, result, graph, modes)
     return found._replace(unchecked=links if known is None else ())
