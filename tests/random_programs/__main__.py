@@ -6,6 +6,12 @@ import os
 import sys
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# These reach only a CPU. Its newer emitters take up to 20 times as long to compile a
+# reference, and longest where an array has many axes of odd extents.
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters "
+    f"--xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}"
+)
 
 import jax
 

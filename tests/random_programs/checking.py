@@ -13,22 +13,26 @@ def check(seed):
     """Compares values and gradients with plain JAX's on the CPU.
 
     Every third seed is also accelerated after it is differentiated. Returns the number
-    of pairs that merging saved.
+    of pairs that merging saved, in both passes.
     """
     program = Program(seed)
     arguments = program.arguments()
     plain = with_gradients(program.run)
+    reference = jax.jit(
+        with_gradients(program.run_apart),
+        compiler_options={"xla_backend_optimization_level": 0},
+    )
     with jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.jit(with_gradients(program.run_apart))(*arguments)
+        expected = reference(*arguments)
     jax.clear_caches()  # The inner functions would keep the reference's barriers.
-    inside = with_gradients(accelerate(program.run))
-    for function in (inside, accelerate(plain))[: 1 + (seed % 3 == 0)]:
-        actual = jax.jit(function)(*arguments)
+    inside = jax.jit(with_gradients(accelerate(program.run)))
+    for function in (inside, jax.jit(accelerate(plain)))[: 1 + (seed % 3 == 0)]:
+        actual = function(*arguments)
         assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, expected)
         for got, wanted in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
             is_double = np.finfo(got.dtype).bits == 64 and program.width == "float64"
             assert_close(got, wanted, 1e-10 if is_double else 5e-4)
-    return merged_away(accelerate(program.run), *arguments)
+    return merged_away(inside, *arguments)
 
 
 def attempt(check, seed):
@@ -38,10 +42,14 @@ def attempt(check, seed):
         with jax.enable_x64(True), jax.default_matmul_precision("highest"):
             merged = check(seed)
     except Exception:
-        print(f"Repeat with --first {seed} --count 1", traceback.format_exc(), sep="\n")
+        hint = f"Repeat with --first {seed} --count 1"
+        print(hint, traceback.format_exc(), sep="\n", flush=True)
         return None
     finally:
         jax.clear_caches()
     seconds = time.perf_counter() - start
-    print(f"Seed {seed} agrees, with {merged} pairs fewer, in {seconds:.0f} s.")
+    print(
+        f"Seed {seed} agrees, with {merged} pairs fewer, in {seconds:.0f} s.",
+        flush=True,
+    )
     return merged
