@@ -44,7 +44,7 @@ _MOVED = (AttributeError, ImportError, LookupError, TypeError, ValueError)
 _logger = logging.getLogger("jax_cutensor")
 
 
-def _warn_of_a_move(error: Exception) -> None:
+def warn_of_a_move(error: Exception) -> None:
     """The warning never names the cause, so that several moves give only one."""
     _logger.info("Could not read JAX's private state: %r", error)
     warn_once(
@@ -70,7 +70,7 @@ def trace_of(tracer: Any) -> Any:
     try:
         return tracer._trace
     except _MOVED as error:
-        _warn_of_a_move(error)
+        warn_of_a_move(error)
         return None
 
 
@@ -101,7 +101,7 @@ def as_jitted(fn: Any) -> Jitted | None:
     try:
         return _read_jitted(fn)
     except _MOVED as error:
-        _warn_of_a_move(error)
+        warn_of_a_move(error)
         return None
 
 
@@ -284,7 +284,7 @@ def program_being_lowered() -> Program | None:
     try:
         return _read_program()
     except _MOVED as error:
-        _warn_of_a_move(error)
+        warn_of_a_move(error)
     empty = jax.make_jaxpr(lambda: None)().jaxpr
     return Program(empty, jax.devices(), is_known=False)
 

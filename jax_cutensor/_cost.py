@@ -52,11 +52,6 @@ _TOO_NARROW = "the product is too narrow for cuBLAS"
 _COPIES = "XLA would spend time on copies"
 
 
-def memory_ms(size: float, hardware: Hardware) -> float:
-    """The time to move so many bytes to or from memory."""
-    return hardware.memory_ms(size)
-
-
 def missed_share(size: float, hardware: Hardware) -> float:
     """The share of a contraction's bytes that the L2 cache does not hold.
 
@@ -68,18 +63,18 @@ def missed_share(size: float, hardware: Hardware) -> float:
 
 def uncached_ms(size: float, hardware: Hardware) -> float:
     """The time to move those of so many fresh bytes that the L2 cache does not hold."""
-    return memory_ms(size * missed_share(size, hardware), hardware)
+    return hardware.memory_ms(size * missed_share(size, hardware))
 
 
 def pass_ms(size: float, hardware: Hardware) -> float:
     """The time of one kernel that moves so many bytes."""
-    return LAUNCH_MS + memory_ms(size, hardware)
+    return LAUNCH_MS + hardware.memory_ms(size)
 
 
 def terms_per_element(hardware: Hardware) -> int:
     """How many float64 multiply-adds take as long as writing and reading a number."""
     term_ms = hardware.operations_ms(2, hardware.rates.float64_tensor)
-    return round(memory_ms(2 * _dtypes.FLOAT64.itemsize, hardware) / term_ms)
+    return round(hardware.memory_ms(2 * _dtypes.FLOAT64.itemsize) / term_ms)
 
 
 def pair_ms(work: Work, hardware: Hardware) -> float:
@@ -87,7 +82,7 @@ def pair_ms(work: Work, hardware: Hardware) -> float:
     rates = hardware.rates
     gains_by_tf32 = hardware.uses_tf32(work) and rates.tf32 > rates.float32
     busy = _NARROW_SHARE / (1 + gains_by_tf32)
-    times = memory_ms(work.bytes, hardware), hardware.arithmetic_ms(work) / busy
+    times = hardware.memory_ms(work.bytes), hardware.arithmetic_ms(work) / busy
     return LAUNCH_MS + math.sqrt(math.hypot(*(ms**2 for ms in times)))
 
 
@@ -109,7 +104,7 @@ def product_ms(matrices: Matrices, hardware: Hardware, vectors: int = 0) -> floa
     rate = rates.float64_tensor if matrices.width.itemsize == 8 else rates.float32
     return LAUNCH_MS + max(
         hardware.operations_ms(flops, _BROAD_SHARE * rate),
-        memory_ms(matrices.bytes, hardware),
+        hardware.memory_ms(matrices.bytes),
         _TERM_MS * min(matrices.side, _LONG_SUM),
     )
 
@@ -152,7 +147,7 @@ def dot_time(pair: Pair, copied: int, hardware: Hardware, is_modest: bool) -> Do
     """The time of a canonical pair, of which XLA must first copy so many bytes."""
     # XLA reads and writes each copy, but a cast reads half as much as it writes.
     moved = copied * (3 if pair.is_mixed else 4) // 2
-    least_ms = memory_ms(moved, hardware) + hardware.floor_ms(pair)
+    least_ms = hardware.memory_ms(moved) + hardware.floor_ms(pair)
     if is_modest:
         low_ms, reason = _by_tiles(pair, copied, hardware)
     else:
@@ -160,7 +155,7 @@ def dot_time(pair: Pair, copied: int, hardware: Hardware, is_modest: bool) -> Do
     likely_ms = low_ms
     if pair.is_matrix_product and starves_cublas(pair):
         likely_ms = max(low_ms, _by_tiles(pair, copied, hardware)[0])
-    likely_ms += (_TRANSPOSING - 1) * memory_ms(2 * copied, hardware)
+    likely_ms += (_TRANSPOSING - 1) * hardware.memory_ms(2 * copied)
     return DotTime(least_ms, low_ms, likely_ms, reason)
 
 
@@ -191,7 +186,7 @@ def _by_tiles(pair: Pair, copied: int, hardware: Hardware) -> tuple[float, str]:
     batch = pair.size(pair.batch_modes)
     tiles = batch * ceil_div(rows, _TILE) * ceil_div(columns, _TILE)
     busy_ms = max(
-        _IN_CACHE * memory_ms(pair.bytes, hardware),
+        _IN_CACHE * hardware.memory_ms(pair.bytes),
         _ARITHMETIC * hardware.arithmetic_ms(pair),
     )
     padding_ms = 0.0
@@ -205,7 +200,7 @@ def _by_tiles(pair: Pair, copied: int, hardware: Hardware) -> tuple[float, str]:
     launches_ms = LAUNCH_MS * (3 if is_split else 1.3)
     copies_ms = 0.0
     if copied:
-        moving_ms = _IN_CACHE * memory_ms(2 * copied, hardware)
+        moving_ms = _IN_CACHE * hardware.memory_ms(2 * copied)
         copies_ms = _COPIES_LEFT * (LAUNCH_MS + moving_ms)
 
     ms = _AFTER_FUSION * (launches_ms + busy_ms + padding_ms + copies_ms)

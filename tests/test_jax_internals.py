@@ -307,6 +307,17 @@ def test_if_a_tracer_s_trace_moves_a_hidden_array_is_left_for_jax_to_refuse(
         holder.value + 1
 
 
+def test_if_grad_s_closure_moves_explain_warns(monkeypatch):
+    def grad(f):
+        return lambda x: jax.vjp(f, x)[1](1.0)[0]
+
+    gradient, x = grad(lambda x: (x @ x).sum()), random((4, 4))
+    expected = str(explain(gradient, x))
+    monkeypatch.setattr(jax, "grad", grad)
+    with one_warning():
+        assert str(explain(gradient, x)) == expected
+
+
 @pytest.mark.usefixtures("cutensor")
 def test_several_moves_give_one_warning(monkeypatch, caplog):
     x, jitted = jnp.array(random((4, 4))), jax.jit(with_a_holder)

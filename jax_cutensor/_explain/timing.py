@@ -111,7 +111,7 @@ def _timing(
     if isinstance(decision.plan, xla.Plan):
         ms = xla_ms(task, target)
     elif task.adds:
-        ms += _cost.memory_ms(problem.tensors[-1].bytes, target.hardware)
+        ms += target.hardware.memory_ms(problem.tensors[-1].bytes)
     elif math.isinf(ms):  # An algorithm of last resort promises nothing.
         ms = target.hardware.floor_ms(problem)
     return Timing(ms, decision.route, decision.reason)

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import scipy.fft
 
 from jax_cutensor._algorithms.bench import Bench
 from jax_cutensor._algorithms.plans import RefusedError
@@ -41,6 +40,8 @@ def require_workspace(size: int, target: Target) -> None:
 
 def _with_falling_spectrum(problem: Factorisation, gpu: Any) -> list[jax.Array]:
     """Fourier transforms mix a diagonal on the host, so that nothing is compiled."""
+    import scipy.fft  # It is slow to import, and only tuning needs it.
+
     rows, columns, bond = problem.rows, problem.columns, problem.bond
     values = np.geomspace(1, 100 * batches.epsilon(problem), bond)
     matrix = np.zeros((rows, columns), problem.dtype)

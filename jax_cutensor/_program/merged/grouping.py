@@ -142,7 +142,7 @@ class _Search:
             layout = self._layout_after(number, layout, used)
             group = self._group(members, layout, used)
             if len(members) > 1:  # Each entry of the product sums a few terms.
-                building_ms += _cost.memory_ms(4 * group.pair.lhs.bytes, self._hardware)
+                building_ms += self._hardware.memory_ms(4 * group.pair.lhs.bytes)
             alone_ms += self._alone_ms[number]
             yield (
                 group,

@@ -112,8 +112,8 @@ class SmallProducts:
         """Each term counts as one read."""
         return sum(
             self._launches(batch, steps) * _cost.LAUNCH_MS
-            + _cost.memory_ms(
-                len(steps) * math.prod(batch.sizes) * batch.dtype.itemsize, hardware
+            + hardware.memory_ms(
+                len(steps) * math.prod(batch.sizes) * batch.dtype.itemsize
             )
             for batch, steps in self._batches()
         )
