@@ -306,6 +306,6 @@ def test_an_operator_may_depend_on_an_observable_of_the_same_state():
     agree(f, UNITARIES, PSI)
 
 
-@pytest.mark.parametrize("seed", [16, 19, 20, 26])
+@pytest.mark.parametrize("seed", [16, 18, 19, 33])
 def test_random_programs(seed):
     assert check_random_program(seed) > 0

@@ -83,7 +83,8 @@ class Program:
 
     def _block(self, depth):
         plain = [self._gate] * 4 + [self._matmul, self._mpo, self._diagonal, self._view]
-        plain += [self._by_slices] * 3 + [self._broadcast, self._not_linear]
+        plain += [self._by_slices, self._mixed, self._mixed]
+        plain += [self._broadcast, self._not_linear]
         nested = [self._sum, self._shared, self._scan, self._wrapped, self._feedback]
         statements = [
             self._pick(*nested)(depth + 1)
@@ -95,8 +96,8 @@ class Program:
             lambda x, f: f(x, ops), statements, psi
         )
 
-    def _gate(self):
-        sites, wires = self._sites(), string.ascii_lowercase[: len(self.shape)]
+    def _gate(self, sites=None):
+        sites, wires = sites or self._sites(), string.ascii_lowercase[: len(self.shape)]
         extents = [self.shape[site] for site in sites]
         number = self._operator(2 * extents, math.prod(extents))
         old, new = "".join(wires[site] for site in sites), "ABC"[: len(sites)]
@@ -152,9 +153,16 @@ class Program:
         number = self._operator([self.shape[site] for site in sites], 1)
         return lambda psi, ops: jnp.einsum(ops[number], sites, psi, axes, axes)
 
-    def _by_slices(self):
+    def _mixed(self):
+        """A map without a dot merges only where dots act on the same axes."""
+        sites = self.random.choice(len(self.shape), 2, replace=False).tolist()
+        steps = [self._by_slices(sites), self._gate(sites)]
+        first, second = steps[:: self._pick(1, -1)]
+        return lambda psi, ops: second(first(psi, ops), ops)
+
+    def _by_slices(self, sites=None):
         """A map on one or two axes that is written without a dot, or round one."""
-        a, b = self.random.choice(len(self.shape), 2, replace=False).tolist()
+        a, b = sites or self.random.choice(len(self.shape), 2, replace=False).tolist()
         m, n = self.shape[a], self.shape[b]
         factor, matrix = self._operator((), 1), self._operator((n, n), n)
         order, shift = self.random.permutation(m), int(self.random.integers(1, 4))
