@@ -9,7 +9,6 @@ import collections
 from collections.abc import Mapping, Sequence
 
 import jax
-from jax import lax
 
 from jax_cutensor._dtypes import DType
 from jax_cutensor._pair import Tensor
@@ -27,12 +26,12 @@ class Operators(SmallProducts):
     def __init__(self, inputs: Sequence[Tensor], extents: Mapping[str, int]) -> None:
         super().__init__(inputs, extents)
         self._most_factors = _MOST_IN_TURN
-        self._scales: dict[int, jax.Array] = {}
+        self._gains: dict[int, list[ranges.Gain]] = {}
 
     @property
-    def scales(self) -> list[jax.Array]:
-        """What `trace` divided out of each result."""
-        return [self._scales[number] for number, _ in self._results]
+    def gains(self) -> list[list[ranges.Gain]]:
+        """For each result, what `trace` measured on the way to it."""
+        return [self._gains[number] for number, _ in self._results]
 
     def _combine(
         self, numbers: list[int], uses: collections.Counter[str], out: Tensor
@@ -101,9 +100,9 @@ class Operators(SmallProducts):
         if batch.job in _SCALINGS:
             return self._take_balances(batch, steps, values)
         if batch.job == "multiply":
-            self._note(
-                steps, lax.add(*(self._scales_of(steps, side) for side in (0, 1)))
-            )
+            for step in steps:
+                lhs, rhs = (self._gains[number] for number in step.operands)
+                self._gains[step.result] = lhs + rhs
         return super()._take(batch, steps, values)
 
     def _take_balances(
@@ -112,17 +111,12 @@ class Operators(SmallProducts):
         wanted = [(step.operands[0], step.kinds[0]) for step in steps]
         stack = self._stack(values, wanted, batch.sizes, batch.dtype)
         if batch.job == "bound":
-            stack, scales = ranges.bounded(stack, _MOST_IN_TURN)
+            stack, gains = ranges.bounded(stack, _MOST_IN_TURN)
         else:
-            stack, scales = ranges.balanced(stack, self._most_factors)
-        if batch.job == "rebalance":
-            # The measured gain replaces the estimate from the factors.
-            scales = lax.add(scales, self._scales_of(steps, 0)[:, :1])
-        self._note(steps, scales)
+            stack, gains = ranges.balanced(stack, self._most_factors)
+        for step, gain in zip(steps, gains, strict=True):
+            # The measured gain replaces any estimate from the factors.
+            earlier = self._gains.get(step.operands[0], [])
+            outdated = (x._replace(is_outdated=True) for x in earlier)
+            self._gains[step.result] = [*outdated, gain]
         return stack
-
-    def _scales_of(self, steps: Sequence[Step], side: int) -> jax.Array:
-        return lax.stack([self._scales[step.operands[side]] for step in steps])
-
-    def _note(self, steps: Sequence[Step], scales: jax.Array) -> None:
-        self._scales |= zip((x.result for x in steps), lax.unstack(scales), strict=True)

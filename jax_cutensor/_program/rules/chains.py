@@ -112,7 +112,7 @@ def _merged(
         state = value_of(links[0].state.atom)
         arrays = [jnp.asarray(link.array(value_of)) for link in links]
         built = [x for products in rounds for x in products.trace(arrays)]
-        built = ranges.restored(built, [x for each in rounds for x in each.scales])
+        built = ranges.restored(built, [x for each in rounds for x in each.gains])
         for group, operator in zip(groups, built, strict=False):
             if _is_broadcast(group):
                 state = _broadcast_product(group.pair, operator, state)
