@@ -16,6 +16,7 @@ from tests.helpers import (
     assert_close,
     equations,
     merged_away,
+    primitives,
     random,
     with_gradients,
 )
@@ -374,6 +375,22 @@ def test_the_building_of_many_gates_is_batched():
     assert ours[PAIR] <= 2
     assert ours.total() < len(list(equations(rotations, angles, psi))) / 2
     assert_same(rotations, angles, psi)
+
+
+def test_pairs_with_the_constants_of_a_scan_s_body_are_batched():
+    constants = [jnp.asarray(random((2, 2), seed=seed)) for seed in range(12)]
+
+    def trip(psi, matrices):
+        for number, constant in enumerate(constants):
+            psi = turn(constant @ matrices[number], psi, QUBITS[number % 4])
+        return psi, None
+
+    def circuit(psi, matrices):
+        return lax.scan(trip, psi, matrices)[0]
+
+    arrays = random(SHAPE), random((2, 12, 2, 2))
+    assert primitives(accelerate(circuit), *arrays).count(PAIR) == 1
+    assert_same(circuit, *arrays)
 
 
 def test_batching_puts_no_nan_into_the_derivative_beside_a_constant_zero():

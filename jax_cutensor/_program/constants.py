@@ -60,6 +60,8 @@ def constants_of(closed: Any) -> dict[Any, Any]:
 
 
 def on_the_host(value: Any, aval: Any) -> np.ndarray | None:
+    if value is None:
+        return None
     if isinstance(value, jax.Array):
         if value.is_deleted() or not value.is_fully_addressable:
             return None

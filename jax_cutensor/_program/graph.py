@@ -52,7 +52,8 @@ class Graph:
     """The nodes of one jaxpr, in order, and which defines or reads each variable.
 
     Attributes:
-      constants: the jaxpr's constants that are not traced.
+      constants: the jaxpr's constants that are not traced. A value is `None` if only
+        the jaxpr's caller has it.
       has_donation: whether any node deletes an array. Equal arrays then stay apart.
     """
 

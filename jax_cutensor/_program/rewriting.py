@@ -9,11 +9,11 @@ import contextvars
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, primitives
 from jax.extend.linear_util import WrappedFun
 
 from jax_cutensor import _compat
@@ -27,15 +27,19 @@ from jax_cutensor._program.rules import optimise
 
 # JAX keys its executables on a jaxpr's identity, so each must be rewritten only once.
 # `None` stands for no change: the jaxpr itself would keep its own entry alive.
-_rewritten: weakref.WeakKeyDictionary[Any, dict[tuple[Options, bool], Any]] = (
+_rewritten: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = (
     weakref.WeakKeyDictionary()
 )
 # A JVP rule is written in terms of its tangents, and any operand there may be one.
 _has_tangents = contextvars.ContextVar("has_tangents", default=False)
 
 
-def rewrite(value: Any, options: Options) -> Any:
-    """Rewrites the jaxprs in a parameter. It is the same object if none changes."""
+def rewrite(value: Any, options: Options, fixed: frozenset[Var] = frozenset()) -> Any:
+    """Rewrites the jaxprs in a parameter. It is the same object if none changes.
+
+    Args:
+      fixed: those of a jaxpr's inputs that its caller gives constants.
+    """
     if isinstance(value, tuple):
         items = [rewrite(item, options) for item in value]
         if _are_identical(items, value):
@@ -43,9 +47,10 @@ def rewrite(value: Any, options: Options) -> Any:
         return getattr(value, "_make", tuple)(items)  # It may be a named tuple.
     if not isinstance(value, Jaxpr | ClosedJaxpr):
         return value
-    versions, key = _rewritten.setdefault(value, {}), (options, _has_tangents.get())
+    versions = _rewritten.setdefault(value, {})
+    key = options, _has_tangents.get(), fixed
     if key not in versions:
-        new = versions.setdefault(key, _rewrite_jaxpr(value, options))
+        new = versions.setdefault(key, _rewrite_jaxpr(value, options, fixed))
         if new is not None:
             _rewritten.setdefault(new, {})[key] = None  # It needs no second pass.
     return versions[key] or value
@@ -65,12 +70,13 @@ def run_piecewise(options: Options | None, thunk: Callable[[], Any]) -> Any:
         return thunk()
 
 
-def _rewrite_jaxpr(jaxpr: Any, options: Options) -> Any | None:
+def _rewrite_jaxpr(jaxpr: Any, options: Options, fixed: frozenset[Var]) -> Any | None:
     constants, bare = constants_of(jaxpr), getattr(jaxpr, "jaxpr", jaxpr)
     if bare is not jaxpr and not constants:  # Older JAX wraps one to attach those.
-        inner = rewrite(bare, options)
+        inner = rewrite(bare, options, fixed)
         return None if inner is bare else jaxpr.replace(jaxpr=inner)
-    equations = [_rewrite_parameters(equation, options) for equation in bare.eqns]
+    constants |= dict.fromkeys(fixed)
+    equations = [_rewrite_parameters(x, options, constants) for x in bare.eqns]
     equations = optimise(
         equations, bare.outvars, options, constants, _has_tangents.get()
     )
@@ -79,17 +85,33 @@ def _rewrite_jaxpr(jaxpr: Any, options: Options) -> Any | None:
     return _compat.with_equations(jaxpr, equations)
 
 
-def _rewrite_parameters(equation: JaxprEqn, options: Options) -> JaxprEqn:
+def _rewrite_parameters(
+    equation: JaxprEqn, options: Options, constants: Collection[Var]
+) -> JaxprEqn:
     if _compat.is_compiled_apart(equation):
         return equation
-    params = {name: _parameter(name, x, options) for name, x in equation.params.items()}
+    fixed = _fixed_inputs(equation, constants)
+    params = {
+        name: _parameter(name, x, options, fixed) for name, x in equation.params.items()
+    }
     if _are_identical(params.values(), equation.params.values()):
         return equation
     rewritten: JaxprEqn = equation.replace(params=params)
     return rewritten
 
 
-def _parameter(name: str, value: Any, options: Options) -> Any:
+def _fixed_inputs(equation: JaxprEqn, constants: Collection[Var]) -> frozenset[Var]:
+    """JAX makes inputs of the constants of a `scan`'s body. No tangent reaches them."""
+    if equation.primitive is not primitives.scan_p:
+        return frozenset()
+    pairs = zip(equation.invars, equation.params["jaxpr"].jaxpr.invars, strict=True)
+    given = frozenset(y for x, y in pairs if isinstance(x, Var) and x in constants)
+    return given.difference(_compat.carried_variables(equation))
+
+
+def _parameter(
+    name: str, value: Any, options: Options, fixed: frozenset[Var] = frozenset()
+) -> Any:
     if name in _compat.RULE_TRACERS:
         return _called_by(
             lambda trace_rule: rewrite(trace_rule(), options), name, value
@@ -98,7 +120,7 @@ def _parameter(name: str, value: Any, options: Options) -> Any:
         return called_by(functools.partial(_run_rule, options), value)
     if name == hijax.PARAMETER:
         return hijax.edited(value, functools.partial(_hijax_parameter, options))
-    return rewrite(value, options)
+    return rewrite(value, options, fixed)
 
 
 def _hijax_parameter(options: Options, name: str, value: Any) -> Any:

@@ -26,6 +26,7 @@ from jax_cutensor._program.rules import (
 
 DOTS = Rule(primitives.dot_general_p, folding.replace_dot)
 _BATCHING = [
+    Rule(Node, tidying.share_equal_nodes),
     Rule(Node, batching.batch_like_nodes),
     Rule(lax.stack_p, tidying.restack),
 ]
@@ -40,10 +41,11 @@ RULES = [
     Rule(Node, observables.share_densities, is_linear=False),
     Rule(Node, chains.merge_chain, runs_backwards=True, is_linear=False),
     Rule(Node, calls.restore),
-    Rule(Node, tidying.share_equal_nodes),
     # Batched pairs leave a view of each result, which the second round batches.
     *2 * _BATCHING,
     Rule(Reshape, tidying.join_reshapes),
+    Rule(Reshape, tidying.skip_reshape),
+    Rule(Node, tidying.share_equal_nodes),
     Rule(Sum, sums.fuse_sum),
     Rule(contract_add_p, sums.overwrite_addend),
 ]

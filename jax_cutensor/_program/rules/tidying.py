@@ -101,6 +101,20 @@ def join_reshapes(node: Reshape, graph: Graph) -> None:
         graph.rewire(node, {before.output: before.inputs[0]})
 
 
+def skip_reshape(node: Reshape, graph: Graph) -> None:
+    """Makes the readers of a small reshape that changes nothing read its operand."""
+    (x, *_), result = node.inputs, node.output
+    is_idle = node.name == "reshape" and isinstance(x, Var) and x.aval == result.aval
+    if (
+        is_idle
+        and is_small(node)
+        and not graph.has_donation
+        and graph.analysis(_has_pairs)
+    ):
+        for reader in graph.readers(result):
+            graph.rewire(reader, {result: x})
+
+
 def _has_pairs(graph: Graph) -> bool:
     return any(isinstance(node, Dense) for node in graph)
 
