@@ -9,6 +9,7 @@ import collections
 from collections.abc import Mapping, Sequence
 
 import jax
+from jax import lax
 
 from jax_cutensor._dtypes import DType
 from jax_cutensor._pair import Tensor
@@ -21,10 +22,16 @@ _SCALINGS = ("balance", "bound", "rebalance")
 
 
 class Operators(SmallProducts):
-    """Small products whose inputs are a chain's operators, in the program's order."""
+    """Small products whose inputs are a chain's operators, in the program's order.
 
-    def __init__(self, inputs: Sequence[Tensor], extents: Mapping[str, int]) -> None:
+    They `are_given` if they lie in memory, and so take no work to build.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Tensor], extents: Mapping[str, int], are_given: bool
+    ) -> None:
         super().__init__(inputs, extents)
+        self._are_given = are_given
         self._most_factors = _MOST_IN_TURN
         self._gains: dict[int, list[ranges.Gain]] = {}
 
@@ -110,6 +117,9 @@ class Operators(SmallProducts):
     ) -> jax.Array:
         wanted = [(step.operands[0], step.kinds[0]) for step in steps]
         stack = self._stack(values, wanted, batch.sizes, batch.dtype)
+        if batch.job == "rebalance" or not self._are_given:
+            # XLA would otherwise build the operators twice, once only to measure them.
+            stack = lax.optimization_barrier(stack)
         if batch.job == "bound":
             stack, gains = ranges.bounded(stack, _MOST_IN_TURN)
         else:

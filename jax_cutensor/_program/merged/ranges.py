@@ -89,8 +89,6 @@ def restored(
 
 def _within(share: float, stack: jax.Array) -> tuple[jax.Array, list[Gain]]:
     most = max(2, int(share * jnp.finfo(stack.dtype).maxexp))
-    # XLA would otherwise build the operators twice, once only to measure them.
-    stack = lax.optimization_barrier(stack)
     factor, gains = without_derivative(functools.partial(_balance, most), stack)
     return lax.mul(stack, factor), [Gain(gains, n, most) for n in range(len(stack))]
 

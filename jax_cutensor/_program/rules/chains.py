@@ -13,7 +13,7 @@ from jax_cutensor import _cost
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._program.graph import Graph
-from jax_cutensor._program.linear import ValueOf
+from jax_cutensor._program.linear import ValueOf, View
 from jax_cutensor._program.merged import grouping, ranges, spreading
 from jax_cutensor._program.merged.links import (
     Link,
@@ -91,7 +91,8 @@ def _merged(
     """The equations that replace the chain, or none if it is best left as it is."""
     hardware = graph.hardware
     operators = [modes.tensor(link.operator) for link in links]
-    rounds = list(_rounds(groups, operators, modes))
+    are_given = all(_is_given(link, graph) for link in links)
+    rounds = list(_rounds(groups, operators, modes, are_given))
 
     # XLA fuses a run of broadcast products into one pass.
     runs = itertools.groupby(groups, _is_broadcast)
@@ -128,6 +129,14 @@ def _merged(
     return graph.traced(last.node.anchor, run, inputs, [last.result.atom])
 
 
+def _is_given(link: Link, graph: Graph) -> bool:
+    """Whether its operator is an input of the jaxpr, or a part of one."""
+    node = graph.producer(link.operator.atom)
+    while node and (isinstance(node, View) or node.name in ("slice", "unstack")):
+        node = graph.producer(node.inputs[0])
+    return not (node or link.node.is_implied)
+
+
 def _is_broadcast(group: grouping.Group) -> bool:
     """Whether it is a diagonal that the program did not write as a contraction."""
     return group.like.is_implied and group.pair.rhs.modes == group.pair.out.modes
@@ -142,15 +151,18 @@ def _broadcast_product(pair: Pair, operator: jax.Array, state: jax.Array) -> jax
 
 
 def _rounds(
-    groups: Sequence[grouping.Group], operators: Sequence[Tensor], modes: Modes
+    groups: Sequence[grouping.Group],
+    operators: Sequence[Tensor],
+    modes: Modes,
+    are_given: bool,
 ) -> Iterator[Operators]:
     """Builds the operators a few at a time, as all at once could outgrow the state."""
-    products, held = Operators(operators, modes.extents), 0
+    products, held = Operators(operators, modes.extents, are_given), 0
     for members, pair, _ in groups:
         size = pair.lhs.bytes + sum(operators[number].bytes for number in members)
         if held and held + size > _MOST_HELD * pair.rhs.bytes:
             yield products
-            products, held = Operators(operators, modes.extents), 0
+            products, held = Operators(operators, modes.extents, are_given), 0
         products.add(sorted(members), pair.lhs)
         held += size
     yield products
