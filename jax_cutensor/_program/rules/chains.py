@@ -13,8 +13,8 @@ from jax_cutensor import _cost
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._program.graph import Graph
-from jax_cutensor._program.linear import ValueOf
-from jax_cutensor._program.merged import grouping, ranges
+from jax_cutensor._program.linear import ValueOf, View
+from jax_cutensor._program.merged import grouping, ranges, spreading
 from jax_cutensor._program.merged.links import (
     Link,
     is_worthwhile,
@@ -36,12 +36,18 @@ def merge_chain(last: Node, graph: Graph) -> None:
     most = limits.get(last, math.inf)
     if not (most and (like := link_at(last, graph))) or only_scales(like):
         return
-    chain = links_into(modes.of(last.output), like, graph, modes, most + 1)
+    places = graph.analysis(_places)
+    wanted = min(most + 1, places.get(last, math.inf))
+    chain = links_into(modes.of(last.output), like, graph, modes, wanted)
+    if chain and last not in places:
+        for stretch in spreading.stretches(chain, modes, graph):
+            places |= {x.node.anchor: n for n, x in enumerate(stretch, 1)}
+        chain = chain[-places[last] :]
     links, groups = _grouped(chain[len(chain) > most :], modes, graph.hardware)
     limits |= dict.fromkeys((link.node.anchor for link in links), 0)
     if len(links) < len(chain):  # To group all the rest again would be quadratic.
         limits[chain[-len(links) - 1].node.anchor] = 2 * len(links)
-    # Real data may hold NaNs or infinities, which an operator would spread further.
+    # Real data may hold infinities, which the zeros of an operator would make NaNs.
     has_dot = not all(link.node.is_implied for link in links)
     is_state = has_dot or last.output.aval.dtype.kind == "c"
     if groups and is_state and (merged := _merged(links, groups, modes, graph)):
@@ -50,6 +56,11 @@ def merge_chain(last: Node, graph: Graph) -> None:
 
 def _most_links(_: Graph) -> dict[Node, float]:
     """Notes for one sweep: the most links of a chain that ends in some nodes."""
+    return {}
+
+
+def _places(_: Graph) -> dict[Node, int]:
+    """Notes for one sweep: each link's place in the stretch that may merge with it."""
     return {}
 
 
@@ -80,7 +91,8 @@ def _merged(
     """The equations that replace the chain, or none if it is best left as it is."""
     hardware = graph.hardware
     operators = [modes.tensor(link.operator) for link in links]
-    rounds = list(_rounds(groups, operators, modes))
+    are_given = all(_is_given(link, graph) for link in links)
+    rounds = list(_rounds(groups, operators, modes, are_given))
 
     # XLA fuses a run of broadcast products into one pass.
     runs = itertools.groupby(groups, _is_broadcast)
@@ -101,7 +113,7 @@ def _merged(
         state = value_of(links[0].state.atom)
         arrays = [jnp.asarray(link.array(value_of)) for link in links]
         built = [x for products in rounds for x in products.trace(arrays)]
-        built = ranges.restored(built, [x for each in rounds for x in each.scales])
+        built = ranges.restored(built, [x for each in rounds for x in each.gains])
         for group, operator in zip(groups, built, strict=False):
             if _is_broadcast(group):
                 state = _broadcast_product(group.pair, operator, state)
@@ -115,6 +127,14 @@ def _merged(
 
     inputs = [links[0].state.atom, *(x for link in links for x in link.needs)]
     return graph.traced(last.node.anchor, run, inputs, [last.result.atom])
+
+
+def _is_given(link: Link, graph: Graph) -> bool:
+    """Whether its operator is an input of the jaxpr, or a part of one."""
+    node = graph.producer(link.operator.atom)
+    while node and (isinstance(node, View) or node.name in ("slice", "unstack")):
+        node = graph.producer(node.inputs[0])
+    return not (node or link.node.is_implied)
 
 
 def _is_broadcast(group: grouping.Group) -> bool:
@@ -131,15 +151,18 @@ def _broadcast_product(pair: Pair, operator: jax.Array, state: jax.Array) -> jax
 
 
 def _rounds(
-    groups: Sequence[grouping.Group], operators: Sequence[Tensor], modes: Modes
+    groups: Sequence[grouping.Group],
+    operators: Sequence[Tensor],
+    modes: Modes,
+    are_given: bool,
 ) -> Iterator[Operators]:
     """Builds the operators a few at a time, as all at once could outgrow the state."""
-    products, held = Operators(operators, modes.extents), 0
+    products, held = Operators(operators, modes.extents, are_given), 0
     for members, pair, _ in groups:
         size = pair.lhs.bytes + sum(operators[number].bytes for number in members)
         if held and held + size > _MOST_HELD * pair.rhs.bytes:
             yield products
-            products, held = Operators(operators, modes.extents), 0
+            products, held = Operators(operators, modes.extents, are_given), 0
         products.add(sorted(members), pair.lhs)
         held += size
     yield products
