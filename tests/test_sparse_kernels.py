@@ -12,6 +12,7 @@ import pytest
 from benchmarks import hubbard
 from jax_cutensor import _shim, options, sparse
 from jax_cutensor._algorithms.kernels import compiler
+from jax_cutensor._algorithms.protocol import Prospect
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._options import Options
 from jax_cutensor._pair import Pair, Tensor
@@ -212,6 +213,7 @@ def test_the_tuner_times_a_kernel_and_restores_its_plan(imitation, monkeypatch):
     problem = problem_of("ik,ka->ia", tensors("ik,ka", density=1))
     algorithms = (OPERATORS, SUMS, PRODUCTS, _algorithms.FOR_PAIRS[-1])
     monkeypatch.setattr(block_kernels, "_NEAR", np.inf)
+    monkeypatch.setattr(block_kernels.BlockKernel, "prospect", lambda *_: Prospect())
     monkeypatch.setattr(block_kernels, "_SHORTLIST", 0)
     target = Target.on([], Options("kernel"))
     first = chooser.choose(problem, algorithms, target)

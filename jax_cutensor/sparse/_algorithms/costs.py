@@ -33,6 +33,8 @@ def of_operators(
     problem: BlockProblem, plan: OperatorPlan, hardware: Hardware
 ) -> float:
     table = plan.table(problem)
+    if table.only_copies:
+        return LAUNCH_MS + hardware.memory_ms(problem.bytes)
     matrices, rows, columns = table.shapes
     rounds = table.by_block(-(-table.terms // SHORT_SIDE))
     passes = matrices * _padded(rows, 32) * -(-columns // SHORT_SIDE)

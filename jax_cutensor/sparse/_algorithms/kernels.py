@@ -147,8 +147,8 @@ class Sums(BlockKernel):
     def plans(
         self, problem: BlockProblem, target: Target, *, all_tiles: bool
     ) -> Iterator[SumPlan]:
-        if problem.table.terms.max(initial=0) < 2 and problem.table.places:
-            return  # These moves sum nothing.
+        if problem.table.only_copies:
+            return
         limit = target.options.workspace_limit
         for terms in _SUM_TERMS:
             plan = SumPlan(_architecture(target), False, terms)

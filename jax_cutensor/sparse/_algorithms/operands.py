@@ -90,8 +90,10 @@ class Prepared:
 
 
 def on_the_device(table: np.ndarray) -> jax.Array:
-    # A table is far smaller than its tensors, so it can afford a longer least length.
-    length = buffers.capacity(max(len(table), 4 * buffers.capacity(1)))
+    """A table with one of a few lengths, since that too decides the executable."""
+    length = buffers.capacity(1)
+    while length < len(table):
+        length *= 4
     result: jax.Array = jax.device_put(buffers.padded(table, length))
     return result
 

@@ -5,6 +5,7 @@ of about its size. Under `jit`, and on a mesh, it has no padding. On a CPU it ma
 be NumPy's, since a call through XLA takes longer than small blocks do.
 """
 
+import bisect
 import functools
 import types
 from typing import Any
@@ -17,10 +18,10 @@ from jax import lax
 from jax_cutensor import _compat, _meshes, _shim
 from jax_cutensor.sparse._blocks import programs
 
-# Each length costs a few compilations, so they are far apart where padding is cheap.
-_SHORT_LENGTHS = tuple(1 << bits for bits in (11, 14, 17, 20, 22, 23, 24))
-# A GPU compiles more slowly than a CPU, and takes no longer for this than for less.
-_LEAST_ON_A_GPU = 1 << 14
+# Each length costs a few compilations, so they are far apart where padding is cheap. A
+# GPU compiles more slowly than a CPU, and passes over padding more quickly.
+_LENGTHS_ON_A_CPU = tuple(1 << bits for bits in (11, 14, 17, 19, 21, 22, 23, 24))
+_LENGTHS_ON_A_GPU = tuple(1 << bits for bits in (16, 20, 22, 23, 24))
 # From here on, compiling costs less than padding would.
 _LONGEST = 1 << 30
 
@@ -29,12 +30,11 @@ def capacity(size: int) -> int:
     """The least of the usual lengths that holds so many entries."""
     if size == 0 or size > _LONGEST:
         return size
-    if size > _SHORT_LENGTHS[-1]:
-        step = 1 << ((size - 1).bit_length() - 2)
-        return -(-size // step) * step
-    if jax.default_backend() != "cpu":
-        size = max(size, _LEAST_ON_A_GPU)
-    return next(length for length in _SHORT_LENGTHS if length >= size)
+    lengths = _LENGTHS_ON_A_CPU if jax.default_backend() == "cpu" else _LENGTHS_ON_A_GPU
+    if size <= lengths[-1]:
+        return lengths[bisect.bisect_left(lengths, size)]
+    step = 1 << ((size - 1).bit_length() - 2)
+    return -(-size // step) * step
 
 
 def length_for(size: int, *arrays: Any) -> int:

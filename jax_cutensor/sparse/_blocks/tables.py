@@ -66,6 +66,11 @@ class Table:
         lhs, rhs, out = self.modes
         return "".join(mode for mode in out if mode in lhs and mode in rhs)
 
+    @property
+    def only_copies(self) -> bool:
+        """Whether it is a table of moves that sum along no axis."""
+        return bool(self.places) and self.modes[1] == _FILLER
+
     @functools.cached_property
     def longest_side(self) -> int:
         """The most modes that any side of the matrices has."""

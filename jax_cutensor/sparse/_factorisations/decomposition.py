@@ -11,7 +11,6 @@ import numpy as np
 from jax import lax
 
 from jax_cutensor import _compat, _dtypes, _meshes, _shim
-from jax_cutensor._algorithms.target import Target
 from jax_cutensor._factorise import bipartition, rule
 from jax_cutensor._factorise.numerics import nan_if
 from jax_cutensor._factorise.truncation import Truncation
@@ -22,6 +21,7 @@ from jax_cutensor.sparse._blocks.structure import Integers, Structure
 from jax_cutensor.sparse._factorisations import jacobi, lapack, padded, truncation
 from jax_cutensor.sparse._factorisations.batches import Batch, Results, Sector, Task
 from jax_cutensor.sparse._primitives.moving import moved
+from jax_cutensor.sparse._primitives.running import target_of
 from jax_cutensor.sparse._symmetries import fusion
 from jax_cutensor.sparse._symmetries.charges import Charge
 from jax_cutensor.sparse._symmetries.legs import (
@@ -302,10 +302,10 @@ def _eager_batches(
     is_plain: bool,
     device: jax.Device,
     options: Options,
-    _: Any,
+    gpus: Any,
 ) -> tuple[Batch, ...]:
     """Where the values need no derivative, solvers that compile nothing go first."""
-    target, left = Target.of_device(device, options), _listed(sectors, ranks)
+    target, left = target_of(device, options, gpus), _listed(sectors, ranks)
     own, batches = list[Sector](), list[Batch]()
     if is_plain and target.is_cpu and lapack.is_served(task):
         own = [x for x in left if not x.rank or x.size < _LEAST_ITERATED_ON_A_CPU]

@@ -43,7 +43,7 @@ def _runner(
     algorithms: Algorithms,
     options: Options,
     device: jax.Device,
-    _: Any,
+    gpus: Any,
 ) -> Runner | None:
     problem = make(*arguments)
     if problem.is_empty:
@@ -51,13 +51,19 @@ def _runner(
         return lambda lhs, rhs, length: programs.run(
             _zeros, lhs, rhs, length=length, dtype=dtype
         )
-    target = Target.of_device(device, options)
+    target = target_of(device, options, gpus)
     quick = [each for each in algorithms if each in BY_TABLE or each.is_baseline]
     plan = _decide(problem, quick, target)
     if not isinstance(plan, OperandPlan):
         return None
     with jax.default_device(device):
         return plan.runner(problem, options)
+
+
+@functools.lru_cache(maxsize=16)
+def target_of(device: jax.Device, options: Options, gpus: Any) -> Target:
+    """Asking the driver takes a millisecond. `gpus` is the function that finds one."""
+    return Target.of_device(device, options)
 
 
 def _zeros(*_: Any, length: int, dtype: DType) -> jax.Array:

@@ -570,11 +570,7 @@ def _scalar(value: Any) -> Any:
 
 
 def _block(key: Coordinates, block: Any, sections: Sections) -> Any:
-    array = (
-        block
-        if isinstance(block, jax.Array | int | float | complex)
-        else np.asarray(block)
-    )
+    array = block if isinstance(block, int | float | complex) else layout.as_array(block)
     wanted = tuple(extents[i] for extents, i in zip(sections, key, strict=True))
     _require_shape(f"Block {key}", np.shape(array), wanted)
     return array
