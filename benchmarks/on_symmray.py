@@ -45,7 +45,8 @@ class Tensor:
     def data(self) -> Any:
         if self._array is None:
             return self._data
-        # An outer product lacks some of the allowed blocks, so they are not just sorted.
+        # An outer product lacks some of the allowed blocks, so they are not just
+        # sorted.
         array, bits = self._array.phase_sync(), len(self.legs) - 1
         places = (array.sectors[:, :-1] << np.arange(bits)[::-1][None]).sum(1)
         blocks = jnp.zeros((2**bits, *array.blocks.shape[1:]), array.blocks.dtype)

@@ -318,9 +318,9 @@ std::shared_ptr<const Work> OperandLaunchFor(const ActiveDevice& device,
     kernels.push_back({name, static_cast<uint32_t>(grids[place]),
                        static_cast<uint32_t>(grids[place + 1])});
   }
-  return std::make_shared<OperandLaunch>(device,
-                                         Attribute<std::string_view>(call, "image"),
-                                         kernels, Count<uint32_t>(call, "threads"), bytes);
+  return std::make_shared<OperandLaunch>(
+      device, Attribute<std::string_view>(call, "image"), kernels,
+      Count<uint32_t>(call, "threads"), bytes);
 }
 
 void RunOnHost(const Call& call, const Helpers& helpers) {

@@ -14,7 +14,8 @@ namespace jax_cutensor {
 
 // Exported programs hold the attributes, so every earlier format must stay readable.
 // A call says the oldest format that can describe it.
-inline constexpr int64_t kPlainFormat = 1, kAddingFormat = 2, kSignedFormat = 3, kTableFormat = 4;
+inline constexpr int64_t kPlainFormat = 1, kAddingFormat = 2, kSignedFormat = 3,
+                         kTableFormat = 4;
 
 struct Call {
   xla::ffi::AnyBuffer lhs, rhs, out, workspace;
@@ -37,7 +38,8 @@ std::shared_ptr<const Work> TableLaunchFor(const ActiveDevice& device,
                                            const Call& call);
 std::shared_ptr<const Work> SolverLaunchFor(const ActiveDevice& device,
                                             const Call& call);
-std::shared_ptr<const Work> OperandLaunchFor(const ActiveDevice& device, const Call& call);
+std::shared_ptr<const Work> OperandLaunchFor(const ActiveDevice& device,
+                                             const Call& call);
 
 // Checks a block-sparse call whose buffers are the CPU's, and runs it.
 void RunOnHost(const Call& call, const Helpers& helpers);

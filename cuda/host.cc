@@ -169,8 +169,8 @@ void ContractTile(const Job& job, uint32_t block, uint32_t index, Scratch& scrat
         a.template CopyStrips<kPatchRows>(p, scratch.rows[p]);
         for (size_t q = 0; q < b.parts; ++q) {
           if ((p ^ q) >= job.out.parts) continue;  // The result keeps the real part.
-          AddProduct(scratch.rows[p], scratch.columns[q], (p && q) != is_negated ? -1 : 1, tile,
-                     scratch.sums[p ^ q]);
+          AddProduct(scratch.rows[p], scratch.columns[q],
+                     (p && q) != is_negated ? -1 : 1, tile, scratch.sums[p ^ q]);
         }
       }
     }

@@ -111,7 +111,8 @@ OperandLaunch::OperandLaunch(const ActiveDevice& device, std::string_view image,
                              const std::vector<Kernel>& kernels, uint32_t threads,
                              Bytes bytes)
     : module_(CachedModule(device, std::string(image))),
-      processors_(static_cast<uint32_t>(device.Attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT))),
+      processors_(static_cast<uint32_t>(
+          device.Attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT))),
       threads_(threads),
       bytes_(bytes) {
   constexpr uint64_t kHeaderBytes = 64;
@@ -134,8 +135,9 @@ void OperandLaunch::Run(const ActiveDevice&, const Memory& memory,
   } operands{table, bytes_};
   void* arguments[] = {&a, &b, &out, &workspace, &operands};
   for (const auto& [function, kernel] : kernels_) {
-    GetDriver().LaunchKernel(function, kernel.blocks_per_processor * processors_, 1, 1, threads_, 1, 1,
-                             kernel.shared_bytes, stream, arguments, /*extra=*/nullptr);
+    GetDriver().LaunchKernel(function, kernel.blocks_per_processor * processors_, 1, 1,
+                             threads_, 1, 1, kernel.shared_bytes, stream, arguments,
+                             /*extra=*/nullptr);
   }
 }
 

@@ -73,7 +73,7 @@ uint64_t Suggest(int ordinal, const ContractionTuple& contraction) {
 }
 
 uint64_t RequireDense(int ordinal, const ContractionTuple& contraction,
-                 const PreferenceTuple& preference) {
+                      const PreferenceTuple& preference) {
   return CachedPlan(ActiveDevice(ordinal), FromTuple(contraction),
                     FromTuple(preference))
       ->workspace_bytes();
@@ -152,16 +152,18 @@ nb::bytes LayOutTable(const Words& table, const std::vector<int32_t>& tiling) {
   return nb::bytes(bytes.data(), bytes.size());
 }
 
-void ContractArrays(const Words& table, const Flat<nb::ro>& lhs, const Flat<nb::ro>& rhs,
-                    const Flat<>& out) {
+void ContractArrays(const Words& table, const Flat<nb::ro>& lhs,
+                    const Flat<nb::ro>& rhs, const Flat<>& out) {
   bool is_double = out.dtype() == nb::dtype<double>() || out.itemsize() == 16;
   auto on_host = [&](const auto& array) {
     size_t parts = array.itemsize() / (is_double ? 8 : 4);
     Require(parts == 1 || parts == 2, "the buffers differ in width");
     return HostBuffer{const_cast<void*>(static_cast<const void*>(array.data())), parts};
   };
-  Description description({table.data(), table.size()}, {lhs.size(), rhs.size(), out.size()});
-  ContractOnHost(description.blocks(), on_host(lhs), on_host(rhs), on_host(out), is_double, Helpers{});
+  Description description({table.data(), table.size()},
+                          {lhs.size(), rhs.size(), out.size()});
+  ContractOnHost(description.blocks(), on_host(lhs), on_host(rhs), on_host(out),
+                 is_double, Helpers{});
 }
 
 double TimeTable(int ordinal, const nb::bytes& image, const Words& table,

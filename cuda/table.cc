@@ -78,16 +78,10 @@ struct Tiles {
   Tiles(const Blocks& blocks, std::span<const int32_t> order, const Tiling& tiling) {
     std::vector<bool> is_listed(blocks.out.count());
     Require(order.size() == is_listed.size(), "the order lacks a block");
-    size_t run = 0;  // The first tile of the latest blocks of one height.
-    uint32_t height = 0;
     for (int32_t entry : order) {
       auto block = static_cast<uint32_t>(entry);
       Require(block < is_listed.size() && !is_listed[block], "the order lacks a block");
       is_listed[block] = true;
-      if (tiling.terms == 0 && blocks.out.Size(block, kRows) != height) {
-        Interleave(blocks, tiling, run);
-        run = contracting.size(), height = blocks.out.Size(block, kRows);
-      }
       uint32_t count = CeilDiv(blocks.out.Size(block, kRows), tiling.rows) *
                        CeilDiv(blocks.out.Size(block, kColumns), tiling.columns) *
                        blocks.out.Size(block, kBatch);
@@ -109,15 +103,6 @@ struct Tiles {
       }
     }
     Require(!contracting.empty(), "there is nothing to launch");
-    if (tiling.terms == 0) Interleave(blocks, tiling, run);
-  }
-
-  // Neighbouring blocks of one height mostly read the same rows of an operand. So their
-  // tiles go row by row, and find those in the L2 cache however large the blocks are.
-  void Interleave(const Blocks& blocks, const Tiling& tiling, size_t first) {
-    std::ranges::stable_sort(std::span(contracting).subspan(first), {}, [&](Record tile) {
-      return tile[1] / CeilDiv(blocks.out.Size(tile[0], kColumns), tiling.columns);
-    });
   }
 
   static void Add(Records& tiles, Record tile) {
@@ -171,7 +156,8 @@ std::string LayOutOperand(const Description& description, Tiling tiling) {
   auto header = AppendSections(blocks, Tiles(blocks, description.order, tiling),
                                tiling.modes, table);
   header.insert(header.end(), {table.size(), blocks.out.covered()});
-  return std::string(BytesOf(table)).replace(0, BytesOf(header).size(), BytesOf(header));
+  return std::string(BytesOf(table))
+      .replace(0, BytesOf(header).size(), BytesOf(header));
 }
 
 TableLaunch::TableLaunch(const ActiveDevice& device, std::string_view image,

@@ -4,8 +4,8 @@
     python examples/fermions.py --bond 4 --chi 64    # For a GPU.
 
 Spinless fermions hop and pair on the square lattice, so only their parity is conserved.
-Each side of a site has a ket and a bra, in that order. The four directions then have the
-same legs, so their tensors are stacked, and `vmap` moves them all at once.
+Each side of a site has a ket and a bra, in that order. The four directions then have
+the same legs, so their tensors are stacked, and `vmap` moves them all at once.
 """
 
 import argparse
@@ -140,7 +140,7 @@ def converged(site: BlockSparse, start: Environment) -> Environment:
 
     def step(state: tuple[Environment, Any, Any]) -> tuple[Environment, Any, Any]:
         new = move(lax.stop_gradient(site), state[0])
-        return new, abs(new.edges.data - state[0].edges.data).max(), state[2] + 1
+        return new, abs(new.corners.data - state[0].corners.data).max(), state[2] + 1
 
     found = lax.while_loop(goes_on, step, (lax.stop_gradient(start), jnp.inf, 0))[0]
 
@@ -148,7 +148,8 @@ def converged(site: BlockSparse, start: Environment) -> Environment:
         new = move(site, Environment(*tensors, found.projectors))  # type: ignore[call-arg]
         return jax.tree.map(jnp.subtract, new[:2], tensors)
 
-    # GMRES's tolerance is not linear in its target, so JAX must be told how to transpose it.
+    # GMRES's tolerance is not linear in its target, so JAX must be told how to
+    # transpose it.
     solve = functools.partial(
         lax.custom_linear_solve, solve=gmres, transpose_solve=gmres
     )
@@ -200,6 +201,20 @@ def guess(
     return site, Environment(*(stacked([x] * 4) for x in tensors))
 
 
+with_gradient = jax.jit(jax.value_and_grad(energy, has_aux=True))
+
+
+def lowest_energy(site: BlockSparse, environment: Environment, steps: int) -> float:
+    def loss(data: np.ndarray) -> tuple[float, np.ndarray]:
+        nonlocal environment
+        trial = jax.tree.map(lambda _: jnp.asarray(data), site)
+        (value, environment), gradient = with_gradient(trial, environment)
+        return float(value), np.asarray(gradient.data)
+
+    settings = {"jac": True, "method": "L-BFGS-B", "options": {"maxiter": steps}}
+    return float(scipy.optimize.minimize(loss, site.data, **settings).fun)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--bond", type=int, default=2)
@@ -209,20 +224,8 @@ def main() -> None:
     if min(arguments.bond, arguments.chi) < 2:
         parser.error("--bond and --chi must be at least 2")
     jax.config.update("jax_enable_x64", True)
-    site, environment = guess(arguments.bond, arguments.chi)
-    with_gradient = jax.jit(jax.value_and_grad(energy, has_aux=True))
-
-    def loss(data: np.ndarray) -> tuple[float, np.ndarray]:
-        nonlocal environment
-        trial = jax.tree.map(lambda _: data, site)
-        (value, environment), gradient = with_gradient(trial, environment)
-        return float(value), np.asarray(gradient.data)
-
-    settings = {"maxiter": arguments.steps}
-    best = scipy.optimize.minimize(
-        loss, site.data, jac=True, method="L-BFGS-B", options=settings
-    )
-    print(f"exact {exact_energy():.6f}  iPEPS {best.fun:.6f}")
+    found = lowest_energy(*guess(arguments.bond, arguments.chi), arguments.steps)
+    print(f"exact {exact_energy():.6f}  iPEPS {found:.6f}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A dense reference for fermionic networks, whose signs come from Jordan-Wigner matrices.
 
-Each axis of each operand is a mode of its own. An odd state creates a fermion in it, and
-a summed label removes those of its bra and its ket.
+Each axis of each operand is a mode of its own. An odd state creates a fermion in it,
+and a summed label removes those of its bra and its ket.
 """
 
 import functools

@@ -2,10 +2,13 @@ import itertools
 import re
 import sys
 
+import jax
 import numpy as np
 import pytest
+import scipy.linalg
 
-from examples import ctmrg, dmrg, hubbard, ipeps, ising, qaoa, symmetric
+from examples import ctmrg, dmrg, fermions, hubbard, ipeps, ising, qaoa, tebd
+from jax_cutensor import sparse
 from tests.helpers import primitives
 
 # The stand-in for cuTENSOR is too slow for the full sizes.
@@ -71,9 +74,29 @@ def test_the_ipeps_reaches_its_best_energy(quick_compiles, monkeypatch, capsys):
     assert -0.6603 < float(capsys.readouterr().out.split()[-1]) < -0.6602
 
 
-def test_the_symmetric_hamiltonian_finds_the_ground_energy(sparse_route):
-    # Of six spins with open ends, by exact diagonalisation.
-    assert symmetric.ground_energy(6, 150) == pytest.approx(-2.493577133888, abs=1e-9)
+def test_tebd_follows_the_exact_gates():
+    chain, state = tebd.Chain(8, 16), np.eye(2**8)[0b01010101].reshape((2,) * 8)
+    gate = scipy.linalg.expm(-1j * tebd.TIME_STEP * (np.eye(4)[[0, 2, 1, 3]] / 2))
+    for i in [*range(7), *reversed(range(7))] * 5:
+        state = (gate @ state.reshape(2**i, 4, -1)).reshape(state.shape)
+    for _ in range(10):
+        chain.step()
+    assert chain.mps[4].shape[0] > 10
+    assert chain.end_spin() == pytest.approx((abs(state[0]) ** 2).sum() - 0.5, abs=1e-9)
+
+
+def test_the_fermionic_ipeps_and_its_gradient():
+    site, environment = fermions.guess(2, 8)
+    (_, found), gradient = fermions.with_gradient(site, environment)
+    change = sparse.random(jax.random.key(1), site.legs)
+    above, below = (
+        fermions.with_gradient(site + h * change, found)[0][0] for h in (1e-5, -1e-5)
+    )
+    assert (above - below) / 2e-5 == pytest.approx(
+        sparse.vdot(gradient, change), rel=1e-6
+    )
+    energy = fermions.lowest_energy(site, found, steps=25)
+    assert 0.99 < energy / fermions.exact_energy() < 1
 
 
 def test_the_hubbard_chain_of_six_sites(monkeypatch, capsys):

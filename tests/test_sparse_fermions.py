@@ -41,21 +41,13 @@ def drawn(seed, ndim, is_odd=None):
 
 
 def with_legs(rng, legs, is_odd):
-    total = legs[0].charges[
-        np.argmax(
-            jordan_wigner.parities(
-                Leg(
-                    legs[0].charges,
-                    [1] * len(legs[0].charges),
-                    1,
-                    legs[0].modulus,
-                    legs[0].fermionic,
-                )
-            )
-            == is_odd
-        )
+    parities = jordan_wigner.parities(legs[0])
+    total = np.repeat(np.arange(len(legs[0].charges)), legs[0].extents)[
+        np.argmax(parities == is_odd)
     ]
-    return draw_tensor(rng, legs, rng.choice(["float64", "complex128"]), total)
+    return draw_tensor(
+        rng, legs, rng.choice(["float64", "complex128"]), legs[0].charges[total]
+    )
 
 
 def network(seed):
@@ -71,7 +63,7 @@ def network(seed):
             axes[end].insert(rng.integers(len(axes[end]) + 1), (label, own))
         output += [label] * (len(ends) == 1)
     inputs = ",".join("".join(label for label, _ in own) for own in axes)
-    # Half the tensors are odd, and the last total cancels the others where it must.
+    # Half the tensors are odd. Most draws of their totals leave nothing.
     for _ in range(50):
         tensors = [
             with_legs(rng, [x for _, x in own], rng.random() < 0.5) for own in axes
@@ -197,11 +189,10 @@ def test_ncon_and_weights():
         assert_close(sparse.contract("bx,x,xca->abc", vh, s, u, optimize=path), x)
 
 
-@pytest.mark.parametrize("seed", range(12))
-@pytest.mark.parametrize("is_staged", [False, True])
+@pytest.mark.parametrize(
+    ("seed", "is_staged"), [*((n, False) for n in range(12)), (0, True), (1, True)]
+)
 def test_the_factors_contract_to_the_tensor(seed, is_staged):
-    if is_staged and seed > 1:
-        return
     x, factors = drawn(seed, 4), ["cxa,dbx", "bdx,xac", "xd,abxc"][seed % 3]
 
     def rebuilt(x):
@@ -218,7 +209,7 @@ def test_a_self_adjoint_tensor_is_made_of_its_eigenvectors(seed):
     a, b = draw_leg(rng, seed), draw_leg(rng, seed)
     x = draw_tensor(rng, [a, b.dual(), b, a.dual()], "complex128", sparse.eye(a).total)
     x += x.conj().transpose((3, 2, 1, 0))
-    w, v = sparse.eigh("adbc->axb", x.transpose((0, 3, 2, 1)).transpose((0, 1, 2, 3)))
+    w, v = sparse.eigh("adbc->axb", x.transpose((0, 3, 2, 1)))
     assert_close(sparse.contract("axb,x,cxd->adbc", v, w, v.conj()), x)
     turned = x.transpose((0, 3, 2, 1))
     assert_close(sparse.funm("acbd->ab", turned, lambda w: w), turned)

@@ -193,7 +193,8 @@ inline void ContractTile(const char* __restrict__ a, const char* __restrict__ b,
 
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_PROCESSOR)
     contract(const char* __restrict__ a, const char* __restrict__ b,
-             char* __restrict__ out, char* workspace, const __grid_constant__ Geometry geometry) {
+             char* __restrict__ out, char* workspace,
+             const __grid_constant__ Geometry geometry) {
   ForEachTile(geometry, out, workspace, [&](const Table& table, uint32_t number) {
     ContractTile(a, b, out, table, table.tiles[number]);
     if (IS_OPERAND) __syncthreads();  // The next tile takes over the shared memory.

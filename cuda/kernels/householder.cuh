@@ -26,7 +26,7 @@ struct Products {
 
 inline Reflection Reflecting(int column, Number first, Real rest, Real length) {
   Real size = sqrt(Square(first));
-  Number phase = size > kEps * kNegligible ? (1 / size) * first : Number{1};
+  Number phase = size > kEps * kNegligible ? (1 / size) * first : AsNumber(1);
   if (length < kNegligible) return {Number{}, phase, 0, column};
   Number head = first + length * phase;
   return {head, Real(-1) * phase, 2 / (Square(head) + rest), column};
@@ -76,7 +76,7 @@ inline void Triangularise(Matrix a, int steps, Reflection* reflections, Store st
       if constexpr (kPivots) square = TeamSum(square);
       if (!is_busy || Lane() > 0) return;
       Number entry = is_left ? Conj(h.phase) * (y[k] - share * h.head) : Number{};
-      store(k, j, j == pivot ? Number{length} : entry, j == pivot, h.weight == 0);
+      store(k, j, j == pivot ? AsNumber(length) : entry, j == pivot, h.weight == 0);
       if constexpr (kPivots) lengths[1 - k % 2][j] = is_left ? square : -1;
       if (j == pivot) reflections[k] = h;
     });

@@ -35,6 +35,17 @@ inline Complex Shifted(Complex x, int exponent) {
 
 using Number = If<IS_COMPLEX, Complex, Real>;
 
+// `Number{x}` would do, but in a loop's `?:` NVRTC 13.0 has left its imaginary part
+// unset.
+template <typename T = Number>
+inline T AsNumber(Real x) {
+  if constexpr (sizeof(T) == sizeof(Real)) {
+    return x;
+  } else {
+    return {x, 0};
+  }
+}
+
 constexpr bool kIsWide = sizeof(Real) == 8;
 constexpr Real kEps = kIsWide ? 0x1p-52 : 0x1p-23;
 constexpr Real kHuge = kIsWide ? 0x1.fffffffffffffp1023 : 0x1.fffffep127;

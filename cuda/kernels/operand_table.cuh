@@ -1,4 +1,5 @@
-// Lets the block-sparse kernels take their table as an operand. It is part of table.cuh.
+// Lets the block-sparse kernels take their table as an operand. It is part of
+// table.cuh.
 //
 // Two kernels run first. `clear` zeroes what no tile will write, and `check` makes sure
 // that no tile reaches outside a buffer. If one would, the whole result becomes NaN.
@@ -35,7 +36,7 @@ struct Header {
   }
 
   uint64_t starts[kSections + 1];  // In records, and then the last one's end.
-  uint64_t covered;                // The tiles write so many of the result's first entries.
+  uint64_t covered;  // The tiles write so many of the result's first entries.
 };
 
 // The verdict lies in the workspace, after the partial sums.
@@ -77,7 +78,8 @@ inline bool IsSound(const Header& header, Tile tile) {
   const Matrices& out = table.out[tile.block];
   if (out.height - 1 >= kLargestIndex || out.width - 1 >= kLargestIndex) return false;
   if (Corner(out, tile.index).matrix >= out.count) return false;
-  if (tile.first > tile.end || tile.end > header.Count<Product>(kProducts)) return false;
+  if (tile.first > tile.end || tile.end > header.Count<Product>(kProducts))
+    return false;
   for (uint32_t i = tile.first; i < tile.end; ++i) {
     Product product = table.products[i];
     if (product.a >= header.Count<Matrices>(kOfA)) return false;
@@ -91,7 +93,8 @@ inline bool IsSound(const Header& header, Tile tile) {
 }
 
 inline bool IsSound(const Header& header, Part part) {
-  return IsSound(header, Tile{part.block, part.index, part.product, part.product + 1}) &&
+  return IsSound(header,
+                 Tile{part.block, part.index, part.product, part.product + 1}) &&
          part.term <= kLargestIndex;
 }
 
@@ -111,7 +114,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   };
   const Header& header = At<Header>(operands.table);
   uint64_t end = header.starts[kSections];
-  if (!require(end <= operands.table_bytes / kRecordBytes && end <= kLargestIndex)) return;
+  if (!require(end <= operands.table_bytes / kRecordBytes && end <= kLargestIndex))
+    return;
   for (int section = 0; section < kSections; ++section) {
     if (!require(header.starts[section] <= header.starts[section + 1])) return;
   }

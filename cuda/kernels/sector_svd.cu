@@ -50,11 +50,13 @@ inline void Begin(Place sector) {
     *sector.progress = {0, 0, is_finite, exponent,
                         is_finite ? level * sides : sqrt(Real(-1))};
   }
-  ForEachEntry(sector.columns, sector.height(), [&](int j, int i) {
+  ForEachEntry(sector.columns, sector.rows, [&](int j, int i) {
     int place = j * sector.rows + i;
-    sector[j][i] = i < sector.rows ? Shifted(sector.matrix[place], -exponent) + Number{level * Noise(place)}
-                                   : Number{Real(i - sector.rows == j)};
+    sector[j][i] =
+        Shifted(sector.matrix[place], -exponent) + AsNumber(level * Noise(place));
   });
+  ForEachEntry(sector.columns, sector.columns,
+               [&](int j, int i) { sector[j][sector.rows + i] = AsNumber(i == j); });
 }
 
 // Makes two columns orthogonal in some of their rows, under a `weight` for each of
@@ -72,7 +74,8 @@ inline bool Orthogonalise(Place sector, int one, int other, int first_row, int r
     gram = gram + Gram{w * (Conj(a) * b), w * Square(a), w * Square(b)};
   }
   gram = TeamSum(gram).Normalised();
-  bool is_oblique = gram.Exceeds(kRotated), is_swapped = gram.second > gram.first * (1 + kUnconverged);
+  bool is_oblique = gram.Exceeds(kRotated),
+       is_swapped = gram.second > gram.first * (1 + kUnconverged);
   if (!is_oblique && !is_swapped) return false;
 
   Rotation rotation{};
@@ -103,7 +106,8 @@ inline bool TakeTask(Place sector, int group, int other_group) {
     int one = group * kGroup + Team();
     int other = other_group * kGroup + (step + kGroup - Team()) % kGroup;
     if (one < other && other < sector.columns) {
-      is_far |= Orthogonalise(sector, one, other, 0, sector.rows, [](int) { return Real(1); });
+      is_far |= Orthogonalise(sector, one, other, 0, sector.rows,
+                              [](int) { return Real(1); });
     }
     __syncthreads();
   }
@@ -116,7 +120,8 @@ inline bool TakeTask(Place sector, int group, int other_group) {
 inline void Rotate(Place sector) {
   __shared__ uint32_t task, sweeps;
   Progress& progress = *sector.progress;
-  const uint32_t groups = (sector.columns + kGroup - 1) / kGroup, tasks = groups / 2 + 1;
+  const uint32_t groups = (sector.columns + kGroup - 1) / kGroup,
+                 tasks = groups / 2 + 1;
   for (bool goes_on = true; goes_on;) {
     __syncthreads();
     if (threadIdx.x == 0) {
@@ -160,7 +165,8 @@ inline void Normalise(Place sector) {
   __syncthreads();
 }
 
-// Gives each multiplet the basis that diagonalises a function of the left factor's rows.
+// Gives each multiplet the basis that diagonalises a function of the left factor's
+// rows.
 inline void FixMultiplets(Place sector, int first_row, int rows) {
   const Real* values = sector.values;
   const Real noise = 16 * kEps * values[0], splitting = pow(kEps, Real(0.8));
@@ -174,7 +180,8 @@ inline void FixMultiplets(Place sector, int first_row, int rows) {
     if (first > 0 && are_equal(values[first - 1], values[first])) continue;
     int end = first + 1;
     while (end < sector.columns && are_equal(values[end - 1], values[end])) ++end;
-    bool goes_on = end - first <= kLargestMultiplet && are_equal(values[first], values[end - 1]) &&
+    bool goes_on = end - first <= kLargestMultiplet &&
+                   are_equal(values[first], values[end - 1]) &&
                    !are_equal(values[end - 1], 0);
     for (int sweep = 0; goes_on && sweep < kMostSweeps; ++sweep) {
       goes_on = false;
@@ -192,10 +199,12 @@ inline void FixMultiplets(Place sector, int first_row, int rows) {
 // The factor that makes the first of a vector's largest entries positive.
 inline Number PhaseOf(const Number* vector, int rows) {
   Real largest = 0;
-  for (int i = Lane(); i < rows; i += kTeam) largest = Larger(largest, Square(vector[i]));
+  for (int i = Lane(); i < rows; i += kTeam)
+    largest = Larger(largest, Square(vector[i]));
   largest = TeamMax(largest);
   int pivot = Lane();
-  while (pivot < rows && Square(vector[pivot]) < Real(0.99 * 0.99) * largest) pivot += kTeam;
+  while (pivot < rows && Square(vector[pivot]) < Real(0.99 * 0.99) * largest)
+    pivot += kTeam;
   Number entry = vector[min(int(-TeamMax(-Real(pivot))), rows - 1)];
   __syncwarp();
   return (1 / sqrt(Square(entry))) * Conj(entry);
@@ -220,31 +229,36 @@ inline void Finish(Place sector, const double (&powers)[2]) {
     };
     const Number above = factor(powers[sector.is_transposed]);
     const Number below = factor(powers[!sector.is_transposed]);
-    for (int i = Lane(); i < sector.height(); i += kTeam) {
-      sector[j][i] = i < sector.rows ? above * sector[j][i] : Conj(below * sector[j][i]);
-    }
+    Number *u = sector[j], *v = u + sector.rows;
+    for (int i = Lane(); i < sector.rows; i += kTeam) u[i] = above * u[i];
+    for (int i = Lane(); i < sector.columns; i += kTeam) v[i] = Conj(below * v[i]);
     if (Lane() == 0) sector.values[j] = value;
   }
   __syncthreads();
 }
 
-#define KERNEL(name)                                                     \
-  extern "C" __global__ void __launch_bounds__(kThreads)                 \
+#define KERNEL(name)                                                          \
+  extern "C" __global__ void __launch_bounds__(kThreads)                      \
       name(const char* matrices, const char*, char* factors, char* workspace, \
            const __grid_constant__ Operands operands)
 
 KERNEL(clear) {
-  uint32_t bits = Sectors(matrices, factors, workspace, operands).AllFit() ? 0 : kNanBits;
+  uint32_t bits =
+      Sectors(matrices, factors, workspace, operands).AllFit() ? 0 : kNanBits;
   FillOverGrid(factors, operands.out_bytes, 0, bits);
   FillOverGrid(workspace, operands.workspace_bytes, 0, 0u);
 }
 
 KERNEL(begin) {
-  Sectors(matrices, factors, workspace, operands).ForEachSector([](Place x) { Begin(x); });
+  Sectors(matrices, factors, workspace, operands).ForEachSector([](Place x) {
+    Begin(x);
+  });
 }
 
 KERNEL(rotate) {
-  Sectors(matrices, factors, workspace, operands).ForEachJob([](Place x) { Rotate(x); });
+  Sectors(matrices, factors, workspace, operands).ForEachJob([](Place x) {
+    Rotate(x);
+  });
 }
 
 KERNEL(finish) {

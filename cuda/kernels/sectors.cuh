@@ -23,7 +23,7 @@ struct Progress {
   uint32_t taken, done;  // Both count tasks.
   uint32_t sweeps;       // So many are needed, as far as is known.
   int exponent;          // The matrix was divided by 2 to this power.
-  double noise;          // What was added has about this norm. It is NaN if none could be.
+  double noise;  // What was added has about this norm. It is NaN if none could be.
   double unused;
 };
 
@@ -43,14 +43,19 @@ struct Place {
 // A thread block's view of the call. It gives out only places that fit the buffers.
 class Sectors {
  public:
-  Sectors(const char* matrices, char* factors, char* workspace, const Operands& operands)
-      : matrices_(matrices), factors_(factors), workspace_(workspace), operands_(operands) {}
+  Sectors(const char* matrices, char* factors, char* workspace,
+          const Operands& operands)
+      : matrices_(matrices),
+        factors_(factors),
+        workspace_(workspace),
+        operands_(operands) {}
 
   const Header& header() const { return At<Header>(operands_.table); }
 
   template <typename Job>
   void ForEachSector(Job job) const {
-    for (uint32_t i = blockIdx.x; FitsHeader() && i < header().sectors; i += gridDim.x) {
+    for (uint32_t i = blockIdx.x; FitsHeader() && i < header().sectors;
+         i += gridDim.x) {
       if (Fits(i)) job(PlaceOf(i));
     }
   }
@@ -72,7 +77,9 @@ class Sectors {
  private:
   static constexpr uint64_t kLongestSide = 1 << 14;
 
-  const Sector* sectors() const { return &At<Sector>(operands_.table + sizeof(Header)); }
+  const Sector* sectors() const {
+    return &At<Sector>(operands_.table + sizeof(Header));
+  }
   const uint32_t* jobs() const {
     return reinterpret_cast<const uint32_t*>(sectors() + header().sectors);
   }
@@ -81,7 +88,8 @@ class Sectors {
   bool FitsHeader() const {
     uint64_t bytes = sizeof(Header) + header().sectors * sizeof(Sector) +
                      header().jobs * sizeof(uint32_t);
-    return bytes <= operands_.table_bytes && ProgressBytes() <= operands_.workspace_bytes;
+    return bytes <= operands_.table_bytes &&
+           ProgressBytes() <= operands_.workspace_bytes;
   }
 
   bool Fits(uint32_t number) const {
@@ -90,7 +98,8 @@ class Sectors {
     uint64_t rows = sector.rows, columns = sector.columns;
     return 0 < columns && columns <= rows && rows <= kLongestSide &&
            (sector.matrix + rows * columns) * sizeof(Number) <= operands_.a_bytes &&
-           (sector.factors + (rows + columns) * columns) * sizeof(Number) <= operands_.out_bytes &&
+           (sector.factors + (rows + columns) * columns) * sizeof(Number) <=
+               operands_.out_bytes &&
            sector.values * sizeof(Real) >= ProgressBytes() &&
            (sector.values + columns) * sizeof(Real) <= operands_.workspace_bytes;
   }

@@ -77,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
 
   Real peak = Load(a, [&](int i, int j) {
     if (i == side || j == side) return Number{};
-    if (i == j) return Number{RealPart(given[i * side + j])};
+    if (i == j) return AsNumber(RealPart(given[i * side + j]));
     return i > j ? given[i * side + j] : Conj(given[j * side + i]);
   });
   if (peak > kHuge) {

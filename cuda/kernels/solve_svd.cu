@@ -73,7 +73,7 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
   Triangularise<true>(
       a, bond, reflections,
       [&](int i, int j, Number entry, bool is_pivot, bool is_negligible) {
-        x[i][j] = is_negligible ? Number{is_pivot * kNegligible} : Conj(entry);
+        x[i][j] = is_negligible ? AsNumber(is_pivot * kNegligible) : Conj(entry);
       });
   FormQ(a, reflections, q);
   Sweep(x, q);

@@ -1,5 +1,6 @@
 // The table from which the block-sparse kernels read their work. cuda/table.cc lays it
-// out. The macros are the fields of `Variant`, in jax_cutensor/sparse/_algorithms/launches.py.
+// out. The macros are the fields of `Variant`, in
+// jax_cutensor/sparse/_algorithms/launches.py.
 
 #pragma once
 
@@ -88,7 +89,8 @@ struct Corner {
 template <typename Number>
 inline Number Negated(Number x, bool is_negated = true) {
 #pragma unroll
-  for (int part = 0; part < Number::size; ++part) x[part] = is_negated ? -x[part] : x[part];
+  for (int part = 0; part < Number::size; ++part)
+    x[part] = is_negated ? -x[part] : x[part];
   return x;
 }
 

@@ -32,6 +32,7 @@ class Target:
       has_addend: whether a call adds the problem's product to a tensor. No choice
         depends on it: it says only what to compile ahead.
       is_cpu: whether the program is for this process's CPU, and for nothing else.
+      is_eager: whether the work runs at once, so that its blocks must be data.
       may_measure: false where a measurement is not expected to repay its cost.
     """
 
@@ -45,6 +46,7 @@ class Target:
     has_addend: bool = False
     is_cpu: bool = False
     may_measure: bool = True
+    is_eager: bool = False
 
     @classmethod
     def unknown(cls, options: Options, obstacle: str | None = None) -> "Target":
@@ -80,9 +82,11 @@ class Target:
         """The target of work that runs at once, on one device of any kind."""
         gpu = _shim.local_gpu()
         if gpu is not None and device.client is gpu.client:
-            return cls.on([device], options)
+            return dataclasses.replace(cls.on([device], options), is_eager=True)
         target = cls.unknown(options, "the program is not for an NVIDIA GPU")
-        return dataclasses.replace(target, is_cpu=device.platform == "cpu")
+        return dataclasses.replace(
+            target, is_cpu=device.platform == "cpu", is_eager=True
+        )
 
     @classmethod
     def of_lowering(

@@ -28,7 +28,7 @@ from jax_cutensor._program.node import Node, variables
 from jax_cutensor._program.opaque import opaque_p
 from jax_cutensor._program.rules import DOTS
 from jax_cutensor.sparse._blocks.problems import SparsePair
-from jax_cutensor.sparse._primitives.pair import sparse_contract_p
+from jax_cutensor.sparse._primitives.pair import problem_of, sparse_contract_p
 
 _OTHER_DOTS, _OTHER_TRAFFIC = "dots that stay as they are", "other traffic"
 
@@ -170,9 +170,7 @@ class _Reader:
             pair = self._canonical(node.pair)
             return Choice(pair, params["options"], params["merged"], node.adds)
         if primitive is sparse_contract_p:
-            dtypes = (each.dtype for each in avals)
-            problem = SparsePair.of(params["terms"], dtypes, params["precision"])
-            return Choice(problem, params["options"])
+            return Choice(problem_of(avals, params), params["options"])
         if primitive is solve_p:
             return Choice(params["original"].problem(avals[0]), params["options"])
         if primitive is multiply_p:  # It is a step of a truncated factorisation.

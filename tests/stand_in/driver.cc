@@ -168,7 +168,8 @@ int cuModuleLoadData(LoadedModule** module, const char* image) {
   void* library = dlopen(image, RTLD_NOW | RTLD_LOCAL);
   if (!library) return kInvalid;
   *module = new LoadedModule{library};
-  for (std::string name : {"contract", "add_partials", "solve", "clear", "check", "begin", "rotate", "finish"}) {
+  for (std::string name : {"contract", "add_partials", "solve", "clear", "check",
+                           "begin", "rotate", "finish"}) {
     if (void* launch = dlsym(library, ("launch_" + name).c_str())) {
       (*module)->kernels[name] = {decltype(Kernel::launch)(launch), ActiveDevice(),
                                   name != "add_partials"};

@@ -103,11 +103,13 @@ class BlockKernel(Algorithm[BlockProblem]):
         return _ranked(self, problem, target, all_tiles=True)
 
     def prepare(self, problem: BlockProblem, target: Target) -> None:
-        for plan in self._shortlist(problem, target):
-            compiler.prefetch(plan.variant(problem), plan.architecture)
+        plan = self.default_plan(problem, target)
+        compiler.prefetch(plan.variant(problem), plan.architecture)
 
     def measure(self, problem: BlockProblem, target: Target, bench: Bench) -> None:
         plans = self._shortlist(problem, target)
+        for plan in plans:
+            compiler.prefetch(plan.variant(problem), plan.architecture)
         bench.allocate(problem.tensors, max(p.workspace(problem) for p in plans))
         for plan in plans:
             bench.time(plan)
@@ -116,7 +118,7 @@ class BlockKernel(Algorithm[BlockProblem]):
         self, plan: TablePlan, problem: BlockProblem, target: Target
     ) -> None:
         if not target.is_imagined:
-            plan.image(problem)
+            plan.image(problem, is_operand=target.is_eager)
 
     def _shortlist(self, problem: BlockProblem, target: Target) -> list[TablePlan]:
         best = [plan for _, plan in self.candidates(problem, target)[:_SHORTLIST]]

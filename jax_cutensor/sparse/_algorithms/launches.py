@@ -19,8 +19,8 @@ from jax_cutensor.sparse._blocks.tables import Table
 DEPTH = 16  # The terms of one stage of the grouped product, as in panel.cuh.
 SHORT_SIDE = 4  # What the other two kernels take of a short side at once.
 THREADS = 128
-# Where the table is an operand, so many thread blocks for each SM share its tiles, and so
-# many clear the result and check the table.
+# Where the table is an operand, so many thread blocks for each SM share its tiles, and
+# so many clear the result and check the table.
 _TILE_BLOCKS, _PREPARING_BLOCKS = 32, 8
 
 
@@ -160,7 +160,9 @@ class TablePlan(operands.OperandPlan):
         # Rounding up lets most pairs share one kernel.
         modes = max(2, 1 << (self.table(problem).longest_side - 1).bit_length())
         is_double = problem.width == _dtypes.FLOAT64 or "on_tensor_cores" in fields
-        fields["has_signs"] = bool(problem.table.negated.any())
+        # Moves always take their table as an operand.
+        fields["is_operand"] = bool(problem.table.places)
+        fields["has_signs"] = fields["is_operand"] or bool(problem.table.negated.any())
         return Variant(kernel, a, b, out, is_double, modes, **fields)
 
 

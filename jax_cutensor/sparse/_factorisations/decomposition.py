@@ -33,7 +33,8 @@ from jax_cutensor.sparse._symmetries.legs import (
 from jax_cutensor.sparse._tensors import algebra
 from jax_cutensor.sparse._tensors.tensor import BlockSparse, buffer_of, holding
 
-# LAPACK is through with a smaller sector before the iteration could repay its compiling.
+# LAPACK is through with a smaller sector before the iteration could repay its
+# compiling.
 _LEAST_ITERATED_ON_A_CPU = 384
 
 _read = functools.lru_cache(maxsize=programs.CAPACITY)(bipartition.read)

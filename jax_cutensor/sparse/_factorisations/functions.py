@@ -42,8 +42,8 @@ def svd(
         sections then stay, with zeros for the dropped values and their vectors.
       absorb: `"left"`, `"right"`, `"both"` or two powers of the singular values, for
         the factors to take, as for `jax_cutensor.svd`.
-      max_discarded: the least values over all sectors are dropped, as by `cutoff`, while
-        the discarded weight stays within this.
+      max_discarded: the least values over all sectors are dropped, as by `cutoff`,
+        while the discarded weight stays within this.
       multiplet_tolerance: values over all sectors that differ by at most this fraction
         are kept or dropped together, as for `jax_cutensor.svd`.
       return_discarded: whether to return the discarded weight too.

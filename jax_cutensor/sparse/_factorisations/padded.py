@@ -1,7 +1,7 @@
 """Factorises sectors by the dense functions, inside matrices of zeros of one shape.
 
-Those take seconds to compile. So an eager call pads to a few common shapes, and one under
-`jit` pads sectors of similar size alike. The true shapes are data.
+Those take seconds to compile. So an eager call pads to a few common shapes, and one
+under `jit` pads sectors of similar size alike. The true shapes are data.
 """
 
 import collections
@@ -31,8 +31,9 @@ _FINER_FROM = 128
 _ASPECT = 4
 # A GPU takes about as long for a batch within these bounds as for one of its matrices.
 _LARGEST_BATCH, _BATCH_ENTRIES = 32, 1 << 19
-# Under `jit`, padding may multiply a batch's work by this. No matrix counts as less work
-# than a square of this side, which is quicker to solve than another batch is to compile.
+# Under `jit`, padding may multiply a batch's work by this. No matrix counts as less
+# work than a square of this side, which is quicker to solve than another batch is to
+# compile.
 _MOST_WASTE, _FREE_SIDE = 2.5, 48
 
 

@@ -69,20 +69,16 @@ def _impl(source: jax.Array, *, length: int, **params: Any) -> jax.Array:
 
 
 def lower(
-    ctx: mlir.LoweringRuleContext,
-    source: Any,
-    *,
-    is_cuda: bool,
-    moves: Moves,
-    length: int,
-    options: Options,
+    ctx: mlir.LoweringRuleContext, source: Any, *, is_cuda: bool, **params: Any
 ) -> Any:
-    aval: Any = ctx.avals_in[0]
-    problem = Move(moves, aval.dtype, (aval.size, length))
-    emit = running.lower(ctx, problem, _algorithms.FOR_MOVES, options, is_cuda)
+    emit = running.emitter(ctx, _problem, _algorithms.FOR_MOVES, params, is_cuda)
     return mlir.lower_fun(lambda x: emit(x, _one(x.dtype)), multiple_results=False)(
         ctx, source
     )
+
+
+def _problem(avals: Sequence[Any], params: dict[str, Any]) -> Move:
+    return Move(params["moves"], avals[0].dtype, (avals[0].size, params["length"]))
 
 
 def _abstract_eval(source: Any, *, length: int, **_: Any) -> Any:

@@ -11,9 +11,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_cutensor import _compat, _meshes
 from jax_cutensor._dtypes import DType
-from jax_cutensor._options import Options
 from jax_cutensor._pair import unused_mode
-from jax_cutensor._precision import Precision
 from jax_cutensor.sparse import _algorithms
 from jax_cutensor.sparse._blocks import buffers, programs
 from jax_cutensor.sparse._blocks.matching import Term
@@ -47,24 +45,22 @@ def _run(lhs: Any, rhs: Any, **params: Any) -> Any:
 
 
 def lower(
-    ctx: mlir.LoweringRuleContext,
-    *operands: Any,
-    is_cuda: bool,
-    terms: Terms,
-    dtype: DType,
-    length: int,
-    precision: Precision,
-    options: Options,
+    ctx: mlir.LoweringRuleContext, *operands: Any, is_cuda: bool, **params: Any
 ) -> Any:
-    avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
-    problem = SparsePair.of(terms, (aval.dtype for aval in avals), precision)
-    emit = running.lower(ctx, problem, _algorithms.FOR_PAIRS, options, is_cuda)
+    emit = running.emitter(ctx, problem_of, _algorithms.FOR_PAIRS, params, is_cuda)
 
     def contract(*arrays: jax.Array) -> Any:
-        sizes = (term.structure.size for term in terms)
-        return buffers.resized(emit(*map(buffers.resized, arrays, sizes)), length)
+        sizes = (term.structure.size for term in params["terms"])
+        return buffers.resized(
+            emit(*map(buffers.resized, arrays, sizes)), params["length"]
+        )
 
     return mlir.lower_fun(contract, multiple_results=False)(ctx, *operands)
+
+
+def problem_of(avals: Sequence[Any], params: dict[str, Any]) -> SparsePair:
+    dtypes = avals[0].dtype, avals[1].dtype, params["dtype"]
+    return SparsePair.of(params["terms"], dtypes, params["precision"])
 
 
 def _abstract_eval(lhs: Any, rhs: Any, *, length: int, dtype: DType, **_: Any) -> Any:

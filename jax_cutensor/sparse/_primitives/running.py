@@ -2,14 +2,16 @@
 
 import functools
 import logging
-from collections.abc import Callable, Hashable
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
 from jax.interpreters import mlir
 
-from jax_cutensor import _shim
+from jax_cutensor import _compat, _shim
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._dtypes import DType
 from jax_cutensor._options import Options
@@ -20,6 +22,12 @@ from jax_cutensor.sparse._blocks import buffers, programs
 from jax_cutensor.sparse._blocks.problems import BlockProblem
 
 _logger = logging.getLogger("jax_cutensor")
+
+# It gives an equation's problem, from its operands' types and its parameters.
+ProblemOf: TypeAlias = Callable[[Sequence[Any], dict[str, Any]], BlockProblem]
+
+# For each program, the primitives whose kernels have been asked for.
+_prepared: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
 
 
 def without_compiling(
@@ -70,17 +78,40 @@ def _zeros(*_: Any, length: int, dtype: DType) -> jax.Array:
     return jnp.zeros(length, dtype)
 
 
-def lower(
+def emitter(
     ctx: mlir.LoweringRuleContext,
-    problem: BlockProblem,
+    problem_of: ProblemOf,
     algorithms: Algorithms,
-    options: Options,
+    params: dict[str, Any],
     is_cuda: bool,
 ) -> Callable[..., jax.Array]:
     """The function that a lowering rule must trace. Its buffers have no padding."""
-    target = Target.of_lowering(ctx, options, is_cuda=is_cuda)
-    plan = _decide(problem, algorithms, target)
-    return functools.partial(plan.emit, problem, name=str(problem))
+    target = Target.of_lowering(ctx, params["options"], is_cuda=is_cuda)
+    program = _compat.program_being_lowered() if target.gpu else None
+    if program and ctx.primitive not in (
+        done := _prepared.setdefault(program.jaxpr, set())
+    ):
+        done.add(ctx.primitive)
+        # The kernels of its later problems then compile in the background.
+        for equation in _equations(program.jaxpr, set()):
+            if (
+                equation.primitive is ctx.primitive
+                and equation.params["options"] == target.options
+            ):
+                later = problem_of([x.aval for x in equation.invars], equation.params)
+                chooser.Contest(later, algorithms, target).prepare()
+    problem = problem_of(ctx.avals_in, params)
+    return functools.partial(
+        _decide(problem, algorithms, target).emit, problem, name=str(problem)
+    )
+
+
+def _equations(jaxpr: Any, seen: set[Any]) -> Iterator[Any]:
+    seen.add(jaxpr)
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from () if inner in seen else _equations(inner, seen)
 
 
 def _decide(problem: BlockProblem, algorithms: Any, target: Target) -> Any:

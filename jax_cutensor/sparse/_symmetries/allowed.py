@@ -69,8 +69,9 @@ def blocks_with_total(
 ) -> Integers:
     """Their coordinates, in order. A truncation often changes nothing but extents."""
     signed = [sign * group.array(row) for row, sign in zip(charges, signs, strict=True)]
-    # For each axis but the first, what it and the later ones can add up to, and which sum each of its
-    # sections makes with each of theirs. So no dead end is ever entered.
+    # For each axis but the first, what it and the later ones can add up to, and which
+    # sum each of its sections makes with each of theirs. So no dead end is ever
+    # entered.
     sums, makes = group.array([group.neutral]), []
     for own in reversed(signed[1:]):
         rests = len(sums)

@@ -1,8 +1,8 @@
 """The signs that fermions give to blocks.
 
-A tensor is a sum of entries times basis vectors, in the order of its axes. A leg of sign
-1 has kets, and one of sign -1 bras. Exchanging two odd vectors gives -1, and a bra that
-is followed by its own ket gives 1. Every sign here follows from those two rules.
+A tensor is a sum of entries times basis vectors, in the order of its axes. A leg of
+sign 1 has kets, and one of sign -1 bras. Exchanging two odd vectors gives -1, and a bra
+that is followed by its own ket gives 1. Every sign here follows from those two rules.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,8 @@
 """Numbers the states of several legs as those of one, charge by charge.
 
 Fusing some legs into rows and the others into columns makes a symmetric tensor a
-block-diagonal matrix. A *sector* is one of its blocks, and is named by its rows' charge.
+block-diagonal matrix. A *sector* is one of its blocks, and is named by its rows'
+charge.
 """
 
 import dataclasses
@@ -42,8 +43,9 @@ def _numbered(
 ) -> tuple[Places, Integers]:
     """Where each box of states lies among those of its sector, and the sectors' sizes.
 
-    States keep their dense order, by which the dense functions fix phases and triangles.
-    A box is then strided, as each index has equally many ways of being completed.
+    States keep their dense order, by which the dense functions fix phases and
+    triangles. A box is then strided, as each index has equally many ways of being
+    completed.
     """
     rows = np.concatenate([sectors[:, None], coordinates], axis=1)
     _, first, boxes = np.unique(matching.row_keys(rows), True, True)

@@ -194,7 +194,8 @@ def _steps(
     for number, step in planned.numbered_steps.items():
         lhs, rhs = terms[step.lhs], terms[step.rhs]
         terms.append(result(number, lhs, rhs))
-        # The two operands go to the front, past the other tensors, and so does the result.
+        # The two operands go to the front, past the other tensors, and so does the
+        # result.
         passed, taken = 0, []
         for each in step.lhs, step.rhs:
             earlier = list(side_by_side.values())[: list(side_by_side).index(each)]

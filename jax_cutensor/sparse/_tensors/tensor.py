@@ -76,7 +76,8 @@ class BlockSparse:
         self, data: Any, _structure: Structure, _symmetry: Symmetry | None = None
     ) -> None:
         self._data, self._structure, self._symmetry = data, _structure, _symmetry
-        # An eager call leaves only this, since the data would need a shape of their own.
+        # An eager call leaves only this, since the data would need a shape of their
+        # own.
         self._buffer: jax.Array | None = None
 
     # NumPy's scalars then leave `scalar * tensor` to `__rmul__`.
@@ -570,7 +571,9 @@ def _scalar(value: Any) -> Any:
 
 
 def _block(key: Coordinates, block: Any, sections: Sections) -> Any:
-    array = block if isinstance(block, int | float | complex) else layout.as_array(block)
+    array = (
+        block if isinstance(block, int | float | complex) else layout.as_array(block)
+    )
     wanted = tuple(extents[i] for extents, i in zip(sections, key, strict=True))
     _require_shape(f"Block {key}", np.shape(array), wanted)
     return array

@@ -80,12 +80,14 @@ void RunGrid(void (*body)(), uint32_t blocks, uint32_t threads, uint32_t shared_
 }  // namespace
 
 // A kernel of four buffers and one more argument.
-#define LAUNCH(name, Last) \
-  extern "C" void launch_##name(uint32_t blocks, uint32_t threads, uint32_t shared_bytes, void** launch_arguments) { \
-    auto body = [] { \
-      name(Argument<char*>(0), Argument<char*>(1), Argument<char*>(2), Argument<char*>(3), Argument<Last>(4)); \
-    }; \
-    RunGrid(body, blocks, threads, shared_bytes, launch_arguments); \
+#define LAUNCH(name, Last)                                                        \
+  extern "C" void launch_##name(uint32_t blocks, uint32_t threads,                \
+                                uint32_t shared_bytes, void** launch_arguments) { \
+    auto body = [] {                                                              \
+      name(Argument<char*>(0), Argument<char*>(1), Argument<char*>(2),            \
+           Argument<char*>(3), Argument<Last>(4));                                \
+    };                                                                            \
+    RunGrid(body, blocks, threads, shared_bytes, launch_arguments);               \
   }
 
 #if IS_OPERAND
