@@ -142,9 +142,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--threads", type=int, nargs="*", default=[], help="TeNPy's")
     parsed = parser.parse_args(arguments)
     with jax.enable_x64(True):
-        print(
-            f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; {sweep.cpu_name()}"
-        )
+        print(f"{jax.devices()[0].device_kind}; {sweep.cpu_name()}")
         with sweep.reported("start"):
             chain, middle = in_the_middle(parsed.length, parsed.around, parsed.bond)
         with sweep.reported("six steps there and back"):
@@ -160,16 +158,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 energy = chain.update(i, moves_right=True)
                 chain.left[i + 1].norm().block_until_ready()
             leg = chain.mps[i].legs[-1]
-            print(
-                f"  E = {energy:.10f}, {len(leg.extents)} sectors up to {max(leg.extents)}"
-            )
+            print(f"  E = {energy:.10f}, with sections up to {max(leg.extents)}")
     for threads in parsed.threads if theirs else ():
         import threadpoolctl
 
         with threadpoolctl.threadpool_limits(threads):
             start, energy = time.perf_counter(), theirs()  # type: ignore[misc]
         print(
-            f"TeNPy at site {middle + 1}, {threads} threads: {time.perf_counter() - start:.2f} s"
+            f"TeNPy at site {middle + 1}, {threads} threads:",
+            f"{time.perf_counter() - start:.2f} s",
         )
         print(f"  E = {energy:.10f}", flush=True)
 

@@ -72,7 +72,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 (energy, start), slope = jax.block_until_ready(gradient(site, start))
                 seconds.append(time.perf_counter() - began)
             print(
-                f"{name} on {jax.devices()[0].device_kind}: first call {seconds[0]:.1f} s, "
+                f"{name} on {jax.devices()[0].device_kind}: "
+                f"first call {seconds[0]:.1f} s, "
                 f"then {statistics.median(seconds[1:]):.3f} s; E = {energy:.10f}, "
                 f"gradient {slope.norm():.8f}",
                 flush=True,

@@ -17,7 +17,7 @@ from jax_cutensor.sparse import BlockSparse, Leg
 
 @jax.tree_util.register_pytree_node_class
 class Tensor:
-    """An even tensor. Its blocks are put in order only where JAX asks for its leaves."""
+    """An even tensor. Its blocks are put in order only when JAX asks for them."""
 
     def __init__(self, array: Any = None, data: Any = None, legs: Any = None) -> None:
         self._array, self._data = array, data

@@ -133,7 +133,7 @@ def gmres(linear: Any, target: Any) -> Any:
 
 
 def converged(site: BlockSparse, start: Environment) -> Environment:
-    """CTMRG's fixed point. Its derivative solves a linear equation, and stores no moves."""
+    """CTMRG's fixed point. Its derivative is a linear solve, which stores no moves."""
 
     def goes_on(state: tuple[Environment, Any, Any]) -> Any:
         return (state[1] > TOLERANCE) & (state[2] < MOST_MOVES)

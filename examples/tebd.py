@@ -20,7 +20,7 @@ SPIN = Leg([1, -1], [1, 1])
 
 
 def gate(time: float) -> BlockSparse:
-    """exp(-i time S·S) for two neighbours. S·S is half their exchange, less a quarter."""
+    """exp(-i time S·S) for two spins. S·S is half their exchange, less a quarter."""
     exchange = np.eye(4)[[0, 2, 1, 3]]
     coupling = (exchange / 2 - np.eye(4) / 4).reshape(2, 2, 2, 2)
     hamiltonian = sparse.symmetric(coupling, [SPIN, SPIN, SPIN.dual(), SPIN.dual()])
@@ -78,7 +78,7 @@ def main() -> None:
         if chain.moves_right:
             bond = max(site.shape[0] for site in chain.mps)
             print(
-                f"t = {number * TIME_STEP:.1f}  Sz = {chain.end_spin():+.8f}  bond {bond}"
+                f"t = {number * TIME_STEP:.1f}  Sz = {chain.end_spin():+.8f}  {bond=}"
             )
 
 

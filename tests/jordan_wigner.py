@@ -1,4 +1,4 @@
-"""A dense reference for fermionic networks, whose signs come from Jordan-Wigner matrices.
+"""A dense reference for fermionic networks, with signs from Jordan-Wigner matrices.
 
 Each axis of each operand is a mode of its own. An odd state creates a fermion in it,
 and a summed label removes those of its bra and its ket.

@@ -45,13 +45,21 @@ PUBLIC = {
         "BlockSparse",
         "Leg",
         "allowed_blocks",
+        "concatenate",
         "contract",
         "eigh",
+        "embed",
+        "eye",
         "funm",
+        "fuse",
         "qr",
         "random",
         "svd",
         "symmetric",
+        "twist",
+        "unfuse",
+        "vdot",
+        "zeros",
     ],
 }
 
@@ -95,6 +103,24 @@ def test_imports_follow_the_way_of_a_contraction(imports):
     edges = [(module, other) for module in imports for other in imports[module]]
     assert ("jax_cutensor._tuning.store", "jax_cutensor._disk") in edges
     assert [edge for edge in edges if layer(edge[0]) > layer(edge[1])] == []
+
+
+def test_the_folders_of_sparse_have_an_order_too(imports):
+    order = [
+        "_factorisations",
+        "_tensors",
+        "_symmetries",
+        "_primitives",
+        "_algorithms",
+        "_blocks",
+    ]
+    places = {
+        name: order.index(name.split(".")[2])
+        for name in imports
+        if name.startswith("jax_cutensor.sparse.")
+    }
+    edges = [(a, b) for a in places for b in imports[a] & places.keys()]
+    assert [(a, b) for a, b in edges if places[a] > places[b]] == []
 
 
 @pytest.mark.parametrize("module", ["chooser", "tuner"])

@@ -327,7 +327,7 @@ def _eigh(
 def _truncated(
     matrix: Array, rank: int | None, truncation: Truncation
 ) -> tuple[Array, int | None, Part]:
-    """The matrix, which a keyword out of range spoils, how many values to find, and why."""
+    """The matrix, NaN if a keyword is out of range, and what to find and to keep."""
     if not truncation.is_given:
         return matrix, rank, WHOLE
     matrix = times(matrix, nan_if(~truncation.is_in_range(), matrix))

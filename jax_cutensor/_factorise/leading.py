@@ -60,7 +60,7 @@ class Part(NamedTuple):
         return kept
 
     def keeps_among(self, matrix: Array, values: Array, span: Array) -> Array:
-        """The same for the leading values of a matrix, whose left vectors are `span`."""
+        """The same for a matrix's leading values, whose left vectors are `span`."""
         if self.truncation.max_discarded is None or len(values) == min(matrix.shape):
             return self.keeps(values)
         matrix, span = lax.stop_gradient((matrix, span))

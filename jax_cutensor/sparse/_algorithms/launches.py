@@ -124,7 +124,7 @@ class TablePlan(operands.OperandPlan):
     def emit(
         self, problem: BlockProblem, lhs: jax.Array, rhs: jax.Array, name: str
     ) -> jax.Array:
-        """A pair's table goes into the call's attributes, so that it is checked once."""
+        """A pair's table goes into the attributes, so that it is checked only once."""
         table, tensors = self.table(problem), self.tensors(problem)
         if table.places:
             return self.prepared(problem)(lhs, rhs, tensors[2].size)

@@ -40,7 +40,7 @@ class Call(NamedTuple):
         threads: int,
         dtypes: Sequence[DType],
     ) -> "Call":
-        """`grids` has each kernel in turn, its thread blocks for an SM and shared bytes."""
+        """`grids` has each kernel's thread blocks for an SM, and its shared bytes."""
         attributes = {
             "image": image,
             "kernels": " ".join(grids),
@@ -75,7 +75,7 @@ def _with_a_table(
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
-    """A call, with the table of one problem. If `is_swapped`, the second operand leads."""
+    """A call with one problem's table. If `is_swapped`, the second operand leads."""
 
     call: Call
     table: Any

@@ -138,7 +138,7 @@ def _resized(array: jax.Array, length: int) -> jax.Array:
 
 
 def _resized_on_a_gpu(array: jax.Array, length: int) -> jax.Array:
-    """Copies within the GPU's memory, outside XLA's stream, so it waits on each side."""
+    """Copies within the GPU, outside XLA's stream, so it waits on each side."""
     device = device_of(array.block_until_ready())
     with jax.default_device(device):
         if length > array.size:

@@ -138,7 +138,7 @@ class SparsePair(BlockProblem):
 
 @dataclasses.dataclass(frozen=True)
 class Move(BlockProblem):
-    """Some moves, between buffers of these lengths. The second operand is a single 1."""
+    """Some moves, between buffers of these lengths. The second operand is a 1."""
 
     moves: Moves
     dtype: DType

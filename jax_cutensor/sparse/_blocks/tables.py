@@ -1,4 +1,4 @@
-"""A block-sparse problem as the lists of blocks and products that our own code reads."""
+"""A block-sparse problem as the lists of blocks and products that our code reads."""
 
 import dataclasses
 import functools

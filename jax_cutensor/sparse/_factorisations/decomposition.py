@@ -174,7 +174,7 @@ class Decomposition:
     def _solve_and_count(
         self, task: Task, rank: int | Leg | None, keywords: Truncation
     ) -> Integers:
-        """Reads the values, and solves again where a guess or a derivative needs that."""
+        """Reads the values, and solves again if a guess or a derivative needs it."""
         keywords = Truncation(
             *(x if x is None else float(_compat.concrete_value(x)) for x in keywords)
         )
@@ -270,7 +270,7 @@ class Decomposition:
         size: int,
         is_real: bool = False,
     ) -> Any:
-        """The same as `_summed`, in the dtype of a result. A function may be complex."""
+        """`_summed`, in the dtype of a result, unless a function made it complex."""
         dtype, working = (
             _dtypes.real_part(x) if is_real else x for x in (self._dtype, self._working)
         )

@@ -82,7 +82,7 @@ def is_served(task: Task) -> bool:
 
 
 def _images(values: np.ndarray, task: Task) -> np.ndarray:
-    """The function of each value. The padding repeats those, which are in its domain."""
+    """The function of each value. The padding repeats those, to be in its domain."""
     assert task.function
     filled = np.resize(values, buffers.capacity(len(values)))
     function, captured = over_values(task.function, len(filled), task.dtype)

@@ -52,7 +52,7 @@ class Padded:
 
     @functools.cached_property
     def layout(self) -> Layout:
-        """Each matrix's results are its left factor, above its right one's transpose."""
+        """A matrix's result is its left factor, above its right one's transpose."""
         (height, width), bond = self.shape, self._bond
         rows = height + width * (self.task.routine in ("svd", "qr"))
         charges = list(enumerate(sector.charge for sector in self.sectors))

@@ -110,8 +110,8 @@ def of_result(
             )
     if leaks and group.fermionic:
         raise ValueError(
-            f"Label {leaks[0]!r} must be one fermionic leg that is kept, or join one to its "
-            "dual. Any other sum or diagonal of fermions has no definite sign."
+            f"Label {leaks[0]!r} must be one fermionic leg that is kept, or join one "
+            "to its dual. Any other sum or diagonal of fermions has no definite sign."
         )
     if leaks or not network.output:
         return None, carried

@@ -110,7 +110,7 @@ def transposing(
 
 @functools.lru_cache(maxsize=programs.CAPACITY)
 def conjugating(symmetry: Symmetry) -> tuple[Moves | None, Symmetry]:
-    """An adjoint has its vectors in the opposite order, from which they are put back."""
+    """An adjoint has its vectors in the opposite order, and they are put back."""
     order = range(len(symmetry.legs))[::-1]
     return _negating(symmetry, fermions.reordering, order), symmetry.conjugate()
 

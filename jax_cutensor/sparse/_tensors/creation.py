@@ -22,12 +22,8 @@ from jax_cutensor.sparse._symmetries.legs import (
     read_symmetry,
 )
 from jax_cutensor.sparse._tensors import conservation, layout
-from jax_cutensor.sparse._tensors.tensor import (
-    BlockSparse,
-    holding,
-    read_blocks,
-    read_dense,
-)
+from jax_cutensor.sparse._tensors.reading import read_blocks, read_dense
+from jax_cutensor.sparse._tensors.tensor import BlockSparse, holding
 
 # A generator is slow to compile for a GPU, which draws this many numbers in no time.
 _LEAST_DRAWN_ON_A_GPU = 1 << 22

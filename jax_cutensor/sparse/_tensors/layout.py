@@ -21,7 +21,7 @@ from jax_cutensor.sparse._primitives.moving import moved
 
 
 def as_array(value: Any) -> Any:
-    """A JAX array if `value` is or holds one, and otherwise NumPy's with JAX's dtype."""
+    """A JAX array if `value` is or holds one, and else NumPy's with JAX's dtype."""
     if isinstance(value, jax.Array):
         return value
     if any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)):

@@ -260,14 +260,16 @@ def _has_as_many_entries(*tensors: BlockSparse) -> bool:
 def _embedding(symmetry: Symmetry, wider: Symmetry) -> Moves:
     if len(wider.legs) != len(symmetry.legs):
         raise ValueError(
-            f"embed needs a leg for each of {len(symmetry.legs)} axes, but got {len(wider.legs)}."
+            f"embed needs a leg for each of {len(symmetry.legs)} axes, but got "
+            f"{len(wider.legs)}."
         )
     source, target = allowed_structure(symmetry), allowed_structure(wider)
     blocks, runs = np.arange(len(source)), np.empty((len(source), 0, 5), np.int64)
     for axis, (old, new) in enumerate(zip(symmetry.legs, wider.legs, strict=True)):
         if (old.sign, group_of(old)) != (new.sign, group_of(new)):
             raise ValueError(
-                f"embed keeps each leg's sign and group, but axis {axis} has {old} and was given {new}."
+                f"embed keeps each leg's sign and group, but axis {axis} has {old} "
+                f"and was given {new}."
             )
         own = _runs(old, new)
         pieces, chosen = matching.join(
@@ -284,7 +286,7 @@ def _embedding(symmetry: Symmetry, wider: Symmetry) -> Moves:
 
 
 def _runs(old: Leg, new: Leg) -> Integers:
-    """Rows of an old section and a start in it, the same for a new one, and a length."""
+    """Rows of an old section and a start in it, a new one and a start, and a length."""
 
     def spans(leg: Leg) -> Integers:
         counts, found = dict.fromkeys(leg.charges, 0), []
@@ -334,8 +336,8 @@ def _require_summable(
     if (len(first.legs), first.total) != (len(other.legs), other.total):
         raise ValueError(
             f"concatenate needs the same number of axes and the same total charge, but "
-            f"tensor 0 has {len(first.legs)} and {first.total}, and tensor {number} has "
-            f"{len(other.legs)} and {other.total}."
+            f"tensor 0 has {len(first.legs)} and {first.total}, and tensor {number} "
+            f"has {len(other.legs)} and {other.total}."
         )
     for axis, (one, leg) in enumerate(zip(first.legs, other.legs, strict=True)):
         if (one.sign, group_of(one)) != (leg.sign, group_of(leg)) or (

@@ -1,7 +1,6 @@
 """`BlockSparse`, the tensor."""
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -29,6 +28,7 @@ from jax_cutensor.sparse._symmetries.charges import Charge
 from jax_cutensor.sparse._symmetries.legs import Leg, Symmetry
 from jax_cutensor.sparse._tensors import algebra, layout
 from jax_cutensor.sparse._tensors.norm import norm
+from jax_cutensor.sparse._tensors.reading import read_blocks, read_dense
 
 # A larger tensor lets go of its padded buffer once its data have been asked for.
 _MOST_HELD_TWICE = 1 << 24
@@ -412,8 +412,8 @@ class BlockSparse:
     def _as_weights(self) -> "BlockSparse":
         if self._symmetry:
             raise TypeError(
-                "Only weights, which have no legs, have powers and reciprocals entry by "
-                "entry. For a function of an operator, use sparse.funm."
+                "Only weights, which have no legs, have powers and reciprocals entry "
+                "by entry. For a function of an operator, use sparse.funm."
             )
         return self
 
@@ -434,7 +434,7 @@ class BlockSparse:
     def _beside(
         self, other: "BlockSparse", subject: str
     ) -> tuple[list[jax.Array], Structure, Symmetry | None]:
-        """The buffers of two tensors with the blocks of both, and what they then share."""
+        """Two tensors' buffers with the blocks of both, and what they then share."""
         symmetry = algebra.symmetry_of_sum(self._symmetry, other._symmetry, subject)
         structure = algebra.union(self._structure, other._structure, subject)
         if symmetry and structure != (self if self._symmetry else other)._structure:
@@ -523,8 +523,8 @@ def symmetry_of(tensor: Any, function: str) -> Symmetry:
     """That of an argument of a public function, which must have legs."""
     if not isinstance(tensor, BlockSparse):
         raise TypeError(
-            f"{function} needs a BlockSparse, but got a {type(tensor).__name__}. Convert "
-            "an array with sparse.symmetric."
+            f"{function} needs a BlockSparse, but got a {type(tensor).__name__}. "
+            "Convert an array with sparse.symmetric."
         )
     if tensor._symmetry is None:
         raise ValueError(
@@ -532,32 +532,6 @@ def symmetry_of(tensor: Any, function: str) -> Symmetry:
             "weights into a tensor first, or have sparse.svd absorb them."
         )
     return tensor._symmetry
-
-
-def read_blocks(sections: Sections, blocks: Any) -> tuple[Any, Structure]:
-    """The entries of the user's blocks, end to end, and their structure."""
-    if not isinstance(blocks, Mapping):
-        raise TypeError(
-            f"blocks must map coordinates to arrays, but is a {type(blocks).__name__}."
-        )
-    keys = [read_block(block, sections) for block in blocks]
-    structure = of_blocks(sections, keys)
-    given = dict(zip(keys, blocks.values(), strict=True))
-    arrays = [_block(key, given[key], sections) for key in sorted(keys)]
-    if not arrays:
-        return jnp.full(0, 0.0), structure  # Weak, so that it widens nothing.
-    return layout.joined(arrays, jnp.result_type(*arrays)), structure
-
-
-def read_dense(array: Any, structure: Structure) -> Any:
-    """The user's dense array, which must have the structure's shape."""
-    if isinstance(array, BlockSparse):
-        raise TypeError(
-            "The array must be dense, but is a BlockSparse. Convert it with todense()."
-        )
-    dense = layout.as_array(array)
-    _require_shape("The array", dense.shape, structure.shape)
-    return dense
 
 
 def _scalar(value: Any) -> Any:
@@ -568,22 +542,3 @@ def _scalar(value: Any) -> Any:
             f"{type(value).__name__}{shape}. For other products, use sparse.contract."
         )
     return value
-
-
-def _block(key: Coordinates, block: Any, sections: Sections) -> Any:
-    array = (
-        block if isinstance(block, int | float | complex) else layout.as_array(block)
-    )
-    wanted = tuple(extents[i] for extents, i in zip(sections, key, strict=True))
-    _require_shape(f"Block {key}", np.shape(array), wanted)
-    return array
-
-
-def _require_shape(name: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-    if shape != wanted:
-        pairs = enumerate(itertools.zip_longest(shape, wanted))
-        axis = next(axis for axis, (got, expected) in pairs if got != expected)
-        raise ValueError(
-            f"{name} has shape {shape}, but its sections give {wanted}. They differ "
-            f"on axis {axis}."
-        )
