@@ -6,11 +6,13 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "handler.h"
+#include "thread_pool.h"
 #include "xla/ffi/api/ffi.h"
 
 struct XLA_FFI_Error {
@@ -20,6 +22,7 @@ struct XLA_FFI_Error {
 struct XLA_FFI_ExecutionContext {
   int32_t device;
   void** state;
+  sanitizers::ThreadPool* pool;
 };
 
 namespace sanitizers {
@@ -28,6 +31,7 @@ namespace sanitizers {
 struct Buffer {
   std::vector<int64_t> shape;
   std::vector<double> values;
+  XLA_FFI_DataType type = XLA_FFI_DataType_F64;
 };
 
 struct Buffers {
@@ -40,6 +44,9 @@ class CallSite {
     Invoke(stages.instantiate, {.stage = XLA_FFI_ExecutionStage_INSTANTIATE}, 0);
     SetScalar<int64_t>("version", 1);
   }
+
+  explicit CallSite(ThreadPool& pool)
+      : stages_{.execute = jax_cutensor::ExecuteOnHost}, pool_(&pool) {}
 
   ~CallSite() { jax_cutensor::StateTypeInfo()->deleter(state_); }
   CallSite(const CallSite&) = delete;
@@ -63,17 +70,27 @@ class CallSite {
     attributes_[name] = {XLA_FFI_AttrType_STRING, Keep(span)};
   }
 
+  // Every later run takes these words as its third operand.
+  void SetTable(const std::vector<int32_t>& words) {
+    SetScalar<int64_t>("version", 4);
+    table_ = {XLA_FFI_Buffer_STRUCT_SIZE, nullptr, XLA_FFI_DataType_S32,
+              Keep(words)->data(),        1,       Keep<int64_t>(std::ssize(words))};
+  }
+
   // Returns the handler's error, which is empty on success. Threads may share a site.
   std::string Run(int device, Buffers& buffers, bool initialize,
                   Buffer* addend = nullptr) {
     auto describe = [](Buffer& buffer) {
-      return XLA_FFI_Buffer{XLA_FFI_Buffer_STRUCT_SIZE, nullptr,
-                            XLA_FFI_DataType_F64,       buffer.values.data(),
-                            std::ssize(buffer.shape),   buffer.shape.data()};
+      return XLA_FFI_Buffer{XLA_FFI_Buffer_STRUCT_SIZE,
+                            nullptr,
+                            buffer.type,
+                            buffer.values.data(),
+                            std::ssize(buffer.shape),
+                            buffer.shape.data()};
     };
     auto lhs = describe(buffers.lhs), rhs = describe(buffers.rhs);
     auto out = describe(buffers.out), workspace = describe(buffers.workspace);
-    auto third = addend ? describe(*addend) : XLA_FFI_Buffer{};
+    auto third = addend ? describe(*addend) : table_.value_or(XLA_FFI_Buffer{});
     void *args[] = {&lhs, &rhs, &third}, *rets[] = {&out, &workspace};
     XLA_FFI_ArgType arg_types[] = {XLA_FFI_ArgType_BUFFER, XLA_FFI_ArgType_BUFFER,
                                    XLA_FFI_ArgType_BUFFER};
@@ -92,7 +109,8 @@ class CallSite {
 
     XLA_FFI_CallFrame frame = {
         .stage = XLA_FFI_ExecutionStage_INITIALIZE,
-        .args = {XLA_FFI_Args_STRUCT_SIZE, nullptr, addend ? 3 : 2, arg_types, args},
+        .args = {XLA_FFI_Args_STRUCT_SIZE, nullptr, addend || table_ ? 3 : 2, arg_types,
+                 args},
         .rets = {XLA_FFI_Rets_STRUCT_SIZE, nullptr, 2, ret_types, rets},
         .attrs = {XLA_FFI_Attrs_STRUCT_SIZE, nullptr, std::ssize(names), types.data(),
                   names.data(), values.data()}};
@@ -113,6 +131,7 @@ class CallSite {
 
   std::string Invoke(XLA_FFI_Handler* handler, XLA_FFI_CallFrame frame, int device) {
     static constexpr XLA_FFI_Error* kSuccess = nullptr;
+    if (!handler) return "";
     XLA_FFI_Api api = {
         .struct_size = XLA_FFI_Api_STRUCT_SIZE,
         .XLA_FFI_Error_Create = [](auto* a) { return new XLA_FFI_Error{a->message}; },
@@ -123,7 +142,13 @@ class CallSite {
             [](auto* a) { return a->state = *a->ctx->state, kSuccess; },
         .XLA_FFI_DeviceOrdinal_Get =
             [](auto* a) { return a->device_ordinal = a->ctx->device, kSuccess; }};
-    XLA_FFI_ExecutionContext context{device, &state_};
+    api.XLA_FFI_ThreadPool_Schedule = [](auto* a) {
+      return a->ctx->pool->Schedule(a->task, a->data), kSuccess;
+    };
+    api.XLA_FFI_ThreadPool_NumThreads = [](auto* a) {
+      return *a->num_threads = ThreadPool::kThreads, kSuccess;
+    };
+    XLA_FFI_ExecutionContext context{device, &state_, pool_};
     frame.struct_size = XLA_FFI_CallFrame_STRUCT_SIZE;
     frame.api = &api;
     frame.ctx = &context;
@@ -133,6 +158,8 @@ class CallSite {
 
   jax_cutensor::Stages stages_;
   void* state_ = nullptr;
+  ThreadPool* pool_ = nullptr;
+  std::optional<XLA_FFI_Buffer> table_;
   std::map<std::string, std::pair<XLA_FFI_AttrType, void*>> attributes_;
   std::vector<std::shared_ptr<void>> kept_;
 };

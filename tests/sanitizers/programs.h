@@ -1,4 +1,4 @@
-// One small matrix product, as each of the four custom calls.
+// One small matrix product, as each of the GPU's custom calls.
 
 #pragma once
 
@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "call_site.h"
+#include "tables.h"
 
 namespace sanitizers {
 
@@ -107,7 +108,25 @@ inline std::unique_ptr<CallSite> DirectKernel(int32_t key) {
   return site;
 }
 
-// These replace the real kernels, whose fibres the sanitizers cannot follow.
+// The second product is negated, and the third cancels it.
+inline Lists ListsOfProduct() {
+  return {
+      .tensors = {{{{0, 2}, {1, 3, 1, 3}}, {{2, 1}, {3, 2}}, {{0, 1}, {1, 2, 1, 2}}}},
+      .products = {0, 0, 0, 0, 0, ~1, 0, 0, 1, 1, 0, 1},
+      .order = {1, 0}};
+}
+
+inline std::unique_ptr<CallSite> TableKernel(int32_t key) {
+  return WithAttributes(ListsOfProduct(), key);
+}
+
+inline std::unique_ptr<CallSite> OperandKernel(int32_t key) {
+  static const auto& table =
+      *new Words(LayOut(ListsOfProduct(), {6, 6, 4}, kOperators));
+  return WithOperand(table, kOperators, key);
+}
+
+// These replace the real dense kernels, whose fibres the sanitizers cannot follow.
 extern "C" [[gnu::used]] inline void launch_contract(uint32_t blocks, uint32_t,
                                                      uint32_t, void** arguments) {
   auto buffer = [&](int index) { return *static_cast<double**>(arguments[index]); };

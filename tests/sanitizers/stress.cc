@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdio>
 #include <cstdlib>
 #include <latch>
 #include <memory>
@@ -11,6 +10,7 @@
 #include <vector>
 
 #include "cache.h"
+#include "checks.h"
 #include "cublas.h"
 #include "plan.h"
 #include "programs.h"
@@ -20,6 +20,7 @@ extern "C" {
 void FailAfter(int calls);
 void FailOnce(const char* function);
 const char* FailedFunction();
+int LiveAllocations();
 int LiveCublasDescriptors();
 int LiveModules();
 int LiveObjects();
@@ -32,14 +33,9 @@ namespace {
 
 constexpr int kThreads = 8, kDevices = 3;
 constexpr int kCapacity = jax_cutensor::kCacheCapacity;
-constexpr Program* kPrograms[] = {Dense,        BlockSparse, Kernel,
-                                  DirectKernel, Emulated,    Native};
-
-void Expect(bool condition, const std::string& complaint) {
-  if (condition) return;
-  std::fprintf(stderr, "FAILED: %s\n", complaint.c_str());
-  std::_Exit(EXIT_FAILURE);
-}
+constexpr Program* kPrograms[] = {Dense,    BlockSparse, Kernel,      DirectKernel,
+                                  Emulated, Native,      TableKernel, OperandKernel};
+constexpr int kImages = 3;  // The two dense kernels share one.
 
 void ExpectProduct(CallSite& site, int device, bool initialize = true) {
   Buffers buffers = NewBuffers();
@@ -53,6 +49,7 @@ void ExpectOnlyFullCaches() {
   Expect(LiveModules() == kCapacity, "the modules are not just the cache's");
   Expect(LiveObjects() == 0, "a descriptor, stream or event leaked");
   Expect(LiveCublasDescriptors() == 0, "a descriptor of cuBLASLt leaked");
+  Expect(LiveAllocations() == 0, "a table leaked");
   Expect(PushedContexts() == 0, "a context was left current");
 }
 
@@ -88,15 +85,17 @@ void ThreadsEvictWhatOthersUse() {
       for (int step = 0; step < kCapacity / 2; ++step) {
         int device = (thread / 2 + step) % kDevices;
         int32_t key = 1 + thread / 2 * kCapacity + step;
-        for (auto& site : shared) ExpectProduct(*site, device, step % 2);
-        for (Program* program : kPrograms) ExpectProduct(*program(key), device);
+        // The last two run real kernels, which are too slow for every step.
+        size_t count = std::size(kPrograms) - (step % 7 == 0 ? 0 : 2);
+        for (size_t i = 0; i < count; ++i) ExpectProduct(*shared[i], device, step % 2);
+        for (size_t i = 0; i < count; ++i) ExpectProduct(*kPrograms[i](key), device);
         if (step % 8 == 0) TimeAPlan(device, key);
       }
     });
   }
   threads.clear();
   Expect(LivePlans() == 2 * (kCapacity + kDevices) &&
-             LiveModules() == kCapacity + kDevices,
+             LiveModules() == kCapacity + kImages * kDevices,
          "the shared executables do not hold evicted work");
   shared.clear();
   ExpectOnlyFullCaches();
@@ -128,6 +127,7 @@ void ExpectRefusal(CallSite& site, Buffers buffers) {
 
 void BadCallsTouchNothing() {
   for (Program* program : kPrograms) {
+    if (program == OperandKernel) continue;  // Only its kernels can tell.
     for (Buffer Buffers::* role : {&Buffers::lhs, &Buffers::rhs, &Buffers::out}) {
       Buffers buffers = NewBuffers();
       buffers.*role = {{1, 2}, {0, 0}};
@@ -199,5 +199,9 @@ int main() {
   EachCallFailsInTurn();
   BadCallsTouchNothing();
   SumsStayWithinTheirAddends();
+  HelpersShareTheHostsProduct();
+#ifdef SPOILS_TABLES
+  SpoiltTablesStayWithinTheirBuffers();
+#endif
   LeaveWorkInFlight();
 }
