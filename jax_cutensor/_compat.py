@@ -59,6 +59,11 @@ def is_staging() -> bool:
     return bool(core.unsafe_am_i_under_a_jit_DO_NOT_USE())  # type: ignore[attr-defined]
 
 
+def evaluates_constants() -> bool:
+    """Whether work on known arrays gives known arrays, as it does outside `jit`."""
+    return not is_staging() or bool(jax.config.values["eager_constant_folding"])
+
+
 def is_debugging() -> bool:
     """Whether a flag asks JAX to show or to check each value as it is computed."""
     flags = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")

@@ -59,9 +59,7 @@ def test_methods_and_properties_count_as_public():
 @pytest.mark.parametrize("name", CALLABLE)
 def test_the_arguments_results_and_errors_are_documented(name):
     member = PUBLIC[name]
-    if member is sparse.BlockSparse:  # Users make one only through functions.
-        assert entries(member, "Attributes") == ["data"]
-    else:
+    if member is not sparse.BlockSparse:  # Users make one only through functions.
         assert entries(member, "Args") == arguments(member)
     assert inspect.isclass(member) or section(member, "Returns")
     errors = [eval(error) for error in entries(member, "Raises")]

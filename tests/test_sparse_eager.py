@@ -124,6 +124,47 @@ def test_data_have_their_own_length_and_tensors_can_be_stored(device):
     assert x.data.tolist() == [*2 * np.eye(2).ravel(), *2 * np.eye(3).ravel()]
     for other in pickle.loads(pickle.dumps(x + x)), copy.deepcopy(x + x):
         assert_close(dense(other - x), dense(x))
+    assert len(pickle.dumps(x + x)) < 2000
+
+
+def test_data_keep_the_precision_and_the_device_of_their_making():
+    first, second = jax.devices("cpu")[:2]
+    with jax.default_device(second):
+        elsewhere = sparse.contract("ab,bc->ac", sparse.eye(SPIN), sparse.eye(SPIN))
+    assert elsewhere.data.device is second
+
+    x = sparse.contract("ab,bc->ac", sparse.eye(SPIN) / 3, sparse.eye(SPIN))
+    with jax.enable_x64(False), jax.default_device(second):
+        assert (x.data.dtype, x.data.device) == (np.float64, jax.devices()[0])
+    with pytest.raises(ValueError, match="different devices"):
+        sparse.contract("ab,bc->ac", *(jax.device_put(x, d) for d in (first, second)))
+
+
+def test_a_contraction_that_makes_a_nan_is_named(device):
+    infinite, zero = sparse.eye(SPIN) * np.inf, 0 * sparse.eye(SPIN)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="contract"):
+        sparse.contract("ab,bc->ac", infinite, zero)
+
+
+def test_a_bond_can_be_found_while_a_program_is_traced():
+    constant = of_blocks(np.diag([4.0, 1]), np.diag([3.0, 2]))
+
+    def truncated(x):
+        with jax.ensure_compile_time_eval():
+            bond = sparse.svd("ab->ax,xb", constant, rank=2)[0].legs[1]
+        return sparse.svd("ab->ax,xb", x, bond)[1].data
+
+    assert_close(jax.jit(truncated)(constant), np.array([4.0, 3]))
+
+
+@pytest.mark.parametrize("is_partitionable", [True, False])
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg"])
+def test_a_key_gives_the_same_tensor_under_jit(generator, is_partitionable):
+    key, legs = jax.random.key(0, impl=generator), [Leg([0], [3])] * 2
+    with jax.threefry_partitionable(is_partitionable):
+        expected = jax.random.normal(key, (9,))
+        assert_close(sparse.random(key, legs).data, expected)
+        assert_close(jax.jit(lambda key: sparse.random(key, legs))(key).data, expected)
 
 
 def test_a_tensor_that_a_program_captures_holds_no_tracer():

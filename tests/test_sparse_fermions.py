@@ -204,15 +204,27 @@ def test_the_factors_contract_to_the_tensor(seed, is_staged):
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_a_self_adjoint_tensor_is_made_of_its_eigenvectors(seed):
+def test_eigh_and_funm_are_those_of_the_map_that_contract_applies(seed):
     rng = np.random.default_rng(seed)
     a, b = draw_leg(rng, seed), draw_leg(rng, seed)
-    x = draw_tensor(rng, [a, b.dual(), b, a.dual()], "complex128", sparse.eye(a).total)
+    bras = [axis for axis, leg in enumerate([a, b]) if leg.sign == -1]
+    x = draw_tensor(rng, [a, b, b.dual(), a.dual()], "complex128", sparse.eye(a).total)
     x += x.conj().transpose((3, 2, 1, 0))
-    w, v = sparse.eigh("adbc->axb", x.transpose((0, 3, 2, 1)))
-    assert_close(sparse.contract("axb,x,cxd->adbc", v, w, v.conj()), x)
-    turned = x.transpose((0, 3, 2, 1))
-    assert_close(sparse.funm("acbd->ab", turned, lambda w: w), turned)
+    x = sparse.twist(x, bras).transpose((0, 1, 3, 2))
+
+    w, v = sparse.eigh("abcd->axb", x)
+    applied = sparse.contract("abcd,cxd->axb", x, v)
+    assert_close(applied, sparse.contract("axb,x->axb", v, w))
+    inverse = sparse.twist(v, [2 * axis for axis in bras]).conj()
+    assert_close(sparse.contract("axb,x,cxd->abcd", v, w, inverse), x)
+    square = sparse.contract("abcd,cdef->abef", x, x)
+    assert_close(sparse.funm("abcd->ab", x, jnp.square), square)
+    assert_close(sparse.funm("abcd->cd", x, jnp.square), square)
+
+
+@pytest.mark.parametrize("leg", [MODE, MODE.dual()])
+def test_the_eigenvalues_of_the_identity(leg):
+    assert sparse.eigh("ab->ax", sparse.eye(leg))[0].data.tolist() == [1, 1]
 
 
 def test_a_gate_evolves_distant_modes_as_their_operators_do():

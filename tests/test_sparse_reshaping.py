@@ -255,3 +255,20 @@ SMALL = Leg([0, 1], [1, 1])
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_embed_refuses_legs_whose_states_would_not_line_up():
+    def fused(*extents):
+        return sparse.fuse(sparse.zeros([Leg([0, 1], extents)] * 3), axes=(0, 1))
+
+    with pytest.raises(ValueError, match="Embed first, then fuse"):
+        sparse.embed(fused(1, 2), fused(2, 2).legs)
+    with pytest.raises(ValueError, match="sign and group"):
+        sparse.embed(fused(1, 2), [Leg([(0, 0)], [9])] * 2)
+
+
+def test_bool_entries_can_be_moved():
+    leg, entries = Leg([0, 1], [1, 2]), np.eye(3, k=1) * [0, 0, 1] > 0
+    x = sparse.symmetric(entries, [leg, leg.dual()])
+    assert np.array_equal(x.transpose().todense(), entries.T)
+    assert not sparse.contract("aa->", x)

@@ -63,7 +63,9 @@ def staged(rank, **keywords):
         (7, {"multiplet_tolerance": 0.01}, 7),
         (2, {"multiplet_tolerance": 1e-6}, 1),
         (2, {"multiplet_tolerance": 1.0}, 2),
-        (None, {"max_discarded": 0.025, "multiplet_tolerance": 1e-6}, 3),
+        (None, {"max_discarded": 0.025, "multiplet_tolerance": 1e-6}, 6),
+        (None, {"max_discarded": 0.031, "multiplet_tolerance": 1e-6}, 3),
+        (5, {"max_discarded": 0.025, "multiplet_tolerance": 1e-6}, 3),
     ],
     ids=str,
 )

@@ -213,7 +213,8 @@ inline Number PhaseOf(const Number* vector, int rows) {
 // Leaves U above the conjugate of V, each times its power of the values.
 inline void Finish(Place sector, const double (&powers)[2]) {
   const Progress progress = *sector.progress;
-  if (!(progress.noise >= 0) || progress.sweeps > kMostSectorSweeps) {
+  // A spoilt table may give a sector no job, and then no task of it is done.
+  if (!(progress.noise >= 0) || !progress.done || progress.sweeps > kMostSectorSweeps) {
     FillWithNan(sector.factors, sector.height() * sector.columns);
     return FillWithNan(sector.values, sector.columns);
   }
@@ -246,7 +247,7 @@ KERNEL(clear) {
   uint32_t bits =
       Sectors(matrices, factors, workspace, operands).AllFit() ? 0 : kNanBits;
   FillOverGrid(factors, operands.out_bytes, 0, bits);
-  FillOverGrid(workspace, operands.workspace_bytes, 0, 0u);
+  FillOverGrid(workspace, operands.workspace_bytes, 0, bits);
 }
 
 KERNEL(begin) {

@@ -1,4 +1,4 @@
-// The table of sector_svd.cu, which jax_cutensor/sparse/_factorise/jacobi.py lays out.
+// The table of sector_svd.cu, which sparse/_factorisations/jacobi.py lays out.
 
 #pragma once
 

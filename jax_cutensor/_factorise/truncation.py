@@ -29,6 +29,14 @@ class Truncation(NamedTuple):
         xp, is_kept = sizes.__array_namespace__(), is_allowed
         if self.cutoff is not None:
             is_kept = is_kept & ~(sizes < self.cutoff * sizes[:1])
+        multiplets = xp.arange(len(sizes))
+        if self.multiplet_tolerance is not None:
+            is_apart = sizes[:-1] - sizes[1:] > self.multiplet_tolerance * sizes[:-1]
+            multiplets = xp.cumsum(xp.concatenate([xp.zeros(1, bool), is_apart]))
+            is_split = ~is_apart & (is_kept[:-1] != is_kept[1:])
+            first = xp.min(multiplets[1:], where=is_split, initial=len(sizes))
+            whole = is_kept & (multiplets < first)
+            is_kept = xp.where(whole.any(), whole, is_kept)
         if self.max_discarded is not None:
             unit = xp.where(sizes[:1] > 0, sizes[:1], 1)
             squares, unseen = (sizes / unit) ** 2, (rest / unit) ** 2
@@ -36,14 +44,8 @@ class Truncation(NamedTuple):
             # Summed from the least, a small weight keeps its digits.
             tails = lost + xp.cumsum(xp.where(is_kept, squares, 0)[::-1])[::-1]
             is_spare = tails <= self.max_discarded * (unseen + squares.sum())
-            is_kept = is_kept & ~(is_spare & (xp.cumsum(is_kept) > 1))
-        if self.multiplet_tolerance is not None:
-            is_apart = sizes[:-1] - sizes[1:] > self.multiplet_tolerance * sizes[:-1]
-            multiplets = xp.cumsum(xp.concatenate([xp.zeros(1, bool), is_apart]))
-            is_split = ~is_apart & (is_kept[:-1] != is_kept[1:])
-            first = xp.where(is_split, multiplets[1:], len(sizes)).min(
-                initial=len(sizes)
-            )
-            whole = is_kept & (multiplets < first)
-            is_kept = xp.where(whole.any(), whole, is_kept)
+            is_needed = is_kept & ~(is_spare & (xp.cumsum(is_kept) > 1))
+            # A multiplet goes only if all of it is spare, so that the bound holds.
+            last = xp.max(multiplets, where=is_needed, initial=0)
+            is_kept = is_kept & (multiplets <= last)
         return is_kept

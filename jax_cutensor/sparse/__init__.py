@@ -1,4 +1,4 @@
-"""Block-sparse tensors, for U(1) and Z_n symmetries and their products.
+"""Block-sparse tensors, bosonic or fermionic, for U(1), Z_n and their products.
 
 Each axis of such a tensor is cut into *sections*, and one section of each axis makes a
 *block*. A `Leg` gives each section of an axis a charge. A block is *allowed* if its

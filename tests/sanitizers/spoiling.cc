@@ -134,6 +134,12 @@ void SpoilSectors() {
   std::vector<double> values = Result(site, table, buffers).workspace.values;
   Expect(std::hypot(values[8] - 5, values[9] - 6, values[10] - 3) < 1e-12,
          "the singular values are wrong");
+  for (auto [word, value] : {std::pair{20, 1}, {9, 1 << 20}}) {
+    Words spoilt = table;
+    spoilt[word] = value;  // The first sector has no job, or does not fit.
+    Expect(std::isnan(Result(site, spoilt, buffers).workspace.values[8]),
+           "a sector that was not factorised has a value");
+  }
   SpoilWords(site, table, buffers);
   Shorten(site, table, buffers, {&Buffers::lhs, &Buffers::out, &Buffers::workspace});
 }

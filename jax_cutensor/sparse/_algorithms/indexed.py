@@ -57,6 +57,8 @@ def moved(source: jax.Array, moves: Moves, length: int) -> jax.Array:
     entries = source[origins]
     if moves.negated.any():
         entries = jnp.where(jnp.asarray(moves.negated)[piece], -entries, entries)
+    if entries.dtype == bool:
+        return zeros.at[places].max(entries)
     if not jnp.iscomplexobj(entries):
         return zeros.at[places].add(entries)
     # XLA scatters complex128 one entry at a time, so the two parts are summed apart.

@@ -52,8 +52,9 @@ def are_eager(*arrays: Any) -> bool:
 
 
 def are_plain(*arrays: Any) -> bool:
-    """The same, and whether no transformation follows it."""
-    return not any(map(is_traced, arrays)) and are_eager(*arrays)
+    """The same, and whether JAX neither transforms nor checks it."""
+    is_watched = any(map(is_traced, arrays)) or _compat.is_debugging()
+    return not is_watched and are_eager(*arrays)
 
 
 def is_traced(array: Any) -> bool:
@@ -65,12 +66,18 @@ def device_of(*arrays: Any) -> jax.Device:
     placed = [x for x in arrays if isinstance(x, jax.Array)]
     if not placed:
         return _default_device(jax.default_device.value)
-    return max(placed, key=lambda x: x.committed).device
+    committed = {x.device for x in placed if x.committed}
+    if len(committed) > 1:
+        raise ValueError(
+            f"The operands are committed to different devices, {committed}. Bring "
+            "them to one with jax.device_put."
+        )
+    return committed.pop() if committed else placed[0].device
 
 
 @functools.cache
 def _default_device(setting: Any) -> jax.Device:
-    with jax.core.eval_context():
+    with jax.core.eval_context(), jax.default_device(setting):
         return jax.device_put(0).device
 
 
@@ -102,10 +109,16 @@ def beside(entries: np.ndarray, *arrays: Any) -> Any:
     device = device_of(*arrays)
     if any(getattr(x, "committed", False) for x in arrays):
         return jax.device_put(entries, device)
-    if device.platform == "cpu" and device is device_of():
+    if device.platform == "cpu" and device is _default_device(None):
         return entries
     with jax.default_device(device):
         return jax.device_put(entries)
+
+
+def data_of(buffer: Any, size: int) -> jax.Array:
+    """A known buffer's entries, whatever is being traced or configured by now."""
+    with jax.core.eval_context(), jax.enable_x64(True), jax.default_device(None):
+        return as_jax(resized(buffer, size))
 
 
 def from_host(entries: np.ndarray) -> Any:

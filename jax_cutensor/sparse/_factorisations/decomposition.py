@@ -33,8 +33,7 @@ from jax_cutensor.sparse._symmetries.legs import (
 from jax_cutensor.sparse._tensors import algebra
 from jax_cutensor.sparse._tensors.tensor import BlockSparse, buffer_of, holding
 
-# LAPACK is through with a smaller sector before the iteration could repay its
-# compiling.
+# LAPACK is through with a smaller sector before the iteration repays its compiling.
 _LEAST_ITERATED_ON_A_CPU = 384
 
 _read = functools.lru_cache(maxsize=programs.CAPACITY)(bipartition.read)
@@ -78,7 +77,7 @@ class Decomposition:
     ) -> None:
         """Factorises the sectors, and decides how many values each keeps."""
         task, buffer = Task(routine, self._working, **details), self._buffer
-        is_known = not _compat.is_staging() and all(
+        is_known = _compat.evaluates_constants() and all(
             x is None or _compat.concrete_value(x) is not None
             for x in (buffer, *keywords)
         )

@@ -125,7 +125,8 @@ def eigh(
     Args:
       subscripts: such as `"abcd->abx"`, as for `jax_cutensor.eigh`.
       tensor: a `BlockSparse` of total charge zero. Each leg of its columns must be the
-        dual of the matching leg of its rows. Only its Hermitian part is read.
+        dual of the matching leg of its rows. Only its Hermitian part is read. For
+        fermions, that is of the map that contracting its columns with a state applies.
       rank: an integer or a `Leg`, as for `sparse.svd`. The eigenvalues of largest
         magnitude are kept.
       multiplet_tolerance: as for `sparse.svd`. It compares the eigenvalues' magnitudes.

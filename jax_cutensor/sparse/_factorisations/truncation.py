@@ -160,8 +160,7 @@ def counts(
         is_allowed, was_enough = xp.asarray((places < most[numbers])[seen])[order], True
         if isinstance(rank, int):
             is_allowed[rank:] = False
-            # The value after the cut must be known too, in case it belongs to a
-            # multiplet.
+            # The value after the cut must be known too, as it may be in a multiplet.
             reached = np.bincount(owners[: rank + 1], minlength=len(found))
             wanted = most + (given.multiplet_tolerance is not None)
             was_enough = not any(

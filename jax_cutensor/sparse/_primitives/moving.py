@@ -16,7 +16,7 @@ from jax_cutensor._dtypes import DType
 from jax_cutensor._options import Options, current_options
 from jax_cutensor.sparse import _algorithms
 from jax_cutensor.sparse._algorithms import indexed
-from jax_cutensor.sparse._blocks import buffers, programs
+from jax_cutensor.sparse._blocks import buffers
 from jax_cutensor.sparse._blocks.moves import Moves
 from jax_cutensor.sparse._blocks.problems import Move
 from jax_cutensor.sparse._primitives import running
@@ -55,10 +55,7 @@ def _run(source: Any, *, moves: Moves, length: int, options: Options) -> Any:
         Move, arguments, _algorithms.FOR_MOVES, options, source
     ):
         return runner(source, _one(source.dtype, buffers.device_of(source)), length)
-    with jax.disable_jit(False):
-        return programs.run(
-            move_p.bind, source, moves=moves, length=length, options=options
-        )
+    return running.compiled(move_p, source, moves=moves, length=length, options=options)
 
 
 def _impl(source: jax.Array, *, length: int, **params: Any) -> jax.Array:

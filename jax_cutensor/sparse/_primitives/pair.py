@@ -13,7 +13,7 @@ from jax_cutensor import _compat, _meshes
 from jax_cutensor._dtypes import DType
 from jax_cutensor._pair import unused_mode
 from jax_cutensor.sparse import _algorithms
-from jax_cutensor.sparse._blocks import buffers, programs
+from jax_cutensor.sparse._blocks import buffers
 from jax_cutensor.sparse._blocks.matching import Term
 from jax_cutensor.sparse._blocks.problems import SparsePair
 from jax_cutensor.sparse._primitives import running
@@ -40,8 +40,7 @@ def _run(lhs: Any, rhs: Any, **params: Any) -> Any:
         SparsePair.of, arguments, _algorithms.FOR_PAIRS, params["options"], lhs, rhs
     ):
         return runner(lhs, rhs, params["length"])
-    with jax.disable_jit(False):
-        return programs.run(sparse_contract_p.bind, lhs, rhs, **params)
+    return running.compiled(sparse_contract_p, lhs, rhs, **params)
 
 
 def lower(

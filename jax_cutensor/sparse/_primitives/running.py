@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
-from jax.interpreters import mlir
+from jax.extend.core import Primitive, jaxprs_in_params
+from jax.interpreters import mlir, xla
 
 from jax_cutensor import _compat, _shim
 from jax_cutensor._algorithms.target import Target
@@ -28,6 +28,13 @@ ProblemOf: TypeAlias = Callable[[Sequence[Any], dict[str, Any]], BlockProblem]
 
 # For each program, the primitives whose kernels have been asked for.
 _prepared: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()
+
+
+def compiled(primitive: Primitive, *operands: Any, **params: Any) -> Any:
+    """Runs a primitive as a program of its own."""
+    if _compat.is_debugging():  # A plain `jit` would then come back to the primitive.
+        return xla.apply_primitive(primitive, *operands, **params)
+    return programs.run(primitive.bind, *operands, **params)
 
 
 def without_compiling(

@@ -121,9 +121,9 @@ def read_fermionic(fermionic: Any, group: Group) -> Group:
     if len(marks) != len(group.moduli):
         raise ValueError(
             f"The group {group} has {len(group.moduli)} factor(s), but fermionic is "
-            f"{fermionic!r}. Give a bool for each, to mark those whose sum is odd for "
-            "an odd number of fermions: (True, False) for (N, 2 Sz), or (True, True) for "
-            "the numbers of each spin."
+            f"{fermionic!r}. Give a bool for each, to mark those whose sum is odd "
+            "for an odd number of fermions: (True, False) for (N, 2 Sz), or "
+            "(True, True) for the numbers of each spin."
         )
     for mark, order in zip(marks, group.moduli, strict=True):
         if mark and order and order % 2:

@@ -104,7 +104,7 @@ def sectors(
     columns: tuple[int, ...],
     is_square: bool = False,
 ) -> Sectors:
-    """If `is_square`, the columns are to be the adjoints of the rows, axis by axis."""
+    """If `is_square`, the matrix is the map that contracting the columns applies."""
     structure, legs = allowed_structure(symmetry), symmetry.legs
     kept = np.flatnonzero(structure.block_shapes.all(axis=1))
     coordinates, extents = structure.coordinates[kept], structure.block_shapes[kept]
@@ -114,8 +114,10 @@ def sectors(
         for axes in (rows, columns)
     )
     shapes = zip(heights.tolist(), widths.tolist(), strict=True)
-    # The adjoint of a product of vectors has them in the opposite order.
+    # A map's columns meet a state from the last one back, and a ket then comes first.
     order = rows + columns[:: -1 if is_square else 1]
+    kets = [axis for axis in columns if is_square and legs[axis].sign == 1]
+    odd = fermions.parities(legs, coordinates)
     return Sectors(
         dict(zip(charges, shapes, strict=True)),
         extents[:, rows + columns],
@@ -123,7 +125,7 @@ def sectors(
         numbers,
         down,
         across,
-        fermions.reordering(fermions.parities(legs, coordinates), order),
+        fermions.reordering(odd, order) ^ fermions.twisting(odd, kets),
     )
 
 

@@ -183,13 +183,19 @@ def random(
     symmetry = read_symmetry(legs, total)
     structure = allowed_structure(symmetry)
     size = structure.size
-    if not buffers.are_eager(key):
+    if not (buffers.are_eager(key) and _ignores_the_length(key)):
         return BlockSparse(jax.random.normal(key, (size,), dtype), structure, symmetry)
     least = 1 if jax.default_backend() == "cpu" else _LEAST_DRAWN_ON_A_GPU
     drawn = jax.random.normal(key, (buffers.capacity(max(size, least)),), dtype)
     return holding(
         moved(drawn, Moves.first(size), buffers.capacity(size)), structure, symmetry
     )
+
+
+def _ignores_the_length(key: jax.Array) -> bool:
+    """Whether the key's first numbers are the same however many are drawn."""
+    is_threefry = jax.random.key_impl(key) == "threefry2x32"
+    return is_threefry and bool(jax.config.values["jax_threefry_partitionable"])
 
 
 @functools.lru_cache(maxsize=programs.CAPACITY)

@@ -31,7 +31,7 @@ from jax_cutensor.sparse._tensors.tensor import (
 )
 
 
-def embed(tensor: BlockSparse, legs: Iterable[Leg], /) -> BlockSparse:
+def embed(tensor: BlockSparse, legs: Iterable[Leg]) -> BlockSparse:
     """Gives a tensor other legs, and pads it with zeros where they are larger.
 
     The states of each charge keep their order, and come first among the new leg's
@@ -47,7 +47,8 @@ def embed(tensor: BlockSparse, legs: Iterable[Leg], /) -> BlockSparse:
 
     Raises:
       ValueError: if the legs do not fit the tensor, or have no room for an entry that
-        is not zero. Under `jit`, every stored entry must have room.
+        is not zero. Under `jit`, every stored entry must have room. Also if one fused
+        leg would become another.
       TypeError: if `tensor` is not a `BlockSparse`, or a leg is not a `Leg`.
 
     Example:
@@ -57,8 +58,7 @@ def embed(tensor: BlockSparse, legs: Iterable[Leg], /) -> BlockSparse:
       [[0.0], [1.0], [0.0]]
     """
     symmetry = symmetry_of(tensor, "embed")
-    wider = Symmetry(read_symmetry(legs, None).legs, symmetry.total)
-    moves = _embedding(symmetry, wider)
+    wider, moves = _embedding(symmetry, read_symmetry(legs, None).legs)
     result = rearranged(tensor, moves, allowed_structure(wider), wider)
     if moves.size < tensor._structure.size and not _has_as_many_entries(tensor, result):
         axis, old, new, charge = next(
@@ -77,7 +77,7 @@ def embed(tensor: BlockSparse, legs: Iterable[Leg], /) -> BlockSparse:
     return result
 
 
-def fuse(tensor: BlockSparse, axes: Iterable[int], /) -> BlockSparse:
+def fuse(tensor: BlockSparse, axes: Iterable[int]) -> BlockSparse:
     """Joins some axes into one, which takes the place and the sign of the first.
 
     The new leg has one section for each charge, in order, and remembers its parts. Two
@@ -109,7 +109,7 @@ def fuse(tensor: BlockSparse, axes: Iterable[int], /) -> BlockSparse:
     return rearranged(tensor, moves, allowed_structure(fused), fused)
 
 
-def unfuse(tensor: BlockSparse, axis: int, /) -> BlockSparse:
+def unfuse(tensor: BlockSparse, axis: int) -> BlockSparse:
     """Splits an axis that `fuse` made into its parts, which take its place.
 
     Args:
@@ -143,7 +143,7 @@ def unfuse(tensor: BlockSparse, axis: int, /) -> BlockSparse:
 
 
 def concatenate(
-    tensors: Iterable[BlockSparse], axes: int | Iterable[int], /
+    tensors: Iterable[BlockSparse], axes: int | Iterable[int]
 ) -> BlockSparse:
     """The direct sum of tensors over some axes, as in the sum of two MPS.
 
@@ -182,7 +182,7 @@ def concatenate(
     return functools.reduce(operator.add, terms)
 
 
-def twist(tensor: BlockSparse, axes: int | Iterable[int], /) -> BlockSparse:
+def twist(tensor: BlockSparse, axes: int | Iterable[int]) -> BlockSparse:
     """Negates the odd sections of some fermionic axes. Bosonic axes have none.
 
     That is the sign of a ket that comes before its bra. So it turns the trace of a
@@ -257,20 +257,12 @@ def _has_as_many_entries(*tensors: BlockSparse) -> bool:
 
 
 @functools.lru_cache(maxsize=programs.CAPACITY)
-def _embedding(symmetry: Symmetry, wider: Symmetry) -> Moves:
-    if len(wider.legs) != len(symmetry.legs):
-        raise ValueError(
-            f"embed needs a leg for each of {len(symmetry.legs)} axes, but got "
-            f"{len(wider.legs)}."
-        )
+def _embedding(symmetry: Symmetry, legs: tuple[Leg, ...]) -> tuple[Symmetry, Moves]:
+    _require_embeddable(symmetry.legs, legs)
+    wider = Symmetry(legs, symmetry.total)
     source, target = allowed_structure(symmetry), allowed_structure(wider)
     blocks, runs = np.arange(len(source)), np.empty((len(source), 0, 5), np.int64)
-    for axis, (old, new) in enumerate(zip(symmetry.legs, wider.legs, strict=True)):
-        if (old.sign, group_of(old)) != (new.sign, group_of(new)):
-            raise ValueError(
-                f"embed keeps each leg's sign and group, but axis {axis} has {old} "
-                f"and was given {new}."
-            )
+    for axis, (old, new) in enumerate(zip(symmetry.legs, legs, strict=True)):
         own = _runs(old, new)
         pieces, chosen = matching.join(
             source.coordinates[blocks, axis, None], own[:, :1]
@@ -278,11 +270,29 @@ def _embedding(symmetry: Symmetry, wider: Symmetry) -> Moves:
         blocks, runs = blocks[pieces], np.hstack([runs[pieces], own[chosen, None]])
     _, starts, sections, corners, shapes = runs.transpose(2, 0, 1)
     found = matching.join(sections, target.coordinates)[1]
-    return Moves.of(
+    return wider, Moves.of(
         shapes,
         Places.of(source, blocks).shifted(starts),
         Places.of(target, found).shifted(corners),
     )
+
+
+def _require_embeddable(own: tuple[Leg, ...], legs: tuple[Leg, ...]) -> None:
+    if len(legs) != len(own):
+        raise ValueError(
+            f"embed needs a leg for each of {len(own)} axes, but got {len(legs)}."
+        )
+    for axis, (old, new) in enumerate(zip(own, legs, strict=True)):
+        if (old.sign, group_of(old)) != (new.sign, group_of(new)):
+            raise ValueError(
+                f"embed keeps each leg's sign and group, but axis {axis} has {old} "
+                f"and was given {new}."
+            )
+        if old._parts and new._parts and old != new:
+            raise ValueError(
+                f"embed cannot turn one fused leg into another, as on axis {axis}, "
+                "since their parts' states would not line up. Embed first, then fuse."
+            )
 
 
 def _runs(old: Leg, new: Leg) -> Integers:

@@ -76,8 +76,7 @@ class BlockSparse:
         self, data: Any, _structure: Structure, _symmetry: Symmetry | None = None
     ) -> None:
         self._data, self._structure, self._symmetry = data, _structure, _symmetry
-        # An eager call leaves only this, since the data would need a shape of their
-        # own.
+        # An eager call leaves only this, as the data would need a shape of their own.
         self._buffer: jax.Array | None = None
 
     # NumPy's scalars then leave `scalar * tensor` to `__rmul__`.
@@ -158,11 +157,7 @@ class BlockSparse:
         """
         buffer, data = self._buffer, self._data
         if buffer is not None and data is None:
-            with (
-                jax.core.eval_context()
-            ):  # A program that is being traced must not keep it.
-                data = buffers.as_jax(buffers.resized(buffer, self._structure.size))
-            self._data = data
+            self._data = data = buffers.data_of(buffer, self._structure.size)
             self._buffer = buffer if len(buffer) <= _MOST_HELD_TWICE else None
         return data  # type: ignore[no-any-return]
 
@@ -378,6 +373,9 @@ class BlockSparse:
             "larger. Call todense(), or take its stored entries from .data."
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockSparse, (self.data, self._structure, self._symmetry)
+
     def __add__(self, other: "BlockSparse") -> "BlockSparse":
         if not isinstance(other, BlockSparse):
             return NotImplemented
@@ -538,7 +536,8 @@ def _scalar(value: Any) -> Any:
     if not algebra.is_scalar(value):
         shape = f" of shape {value.shape}" if hasattr(value, "shape") else ""
         raise TypeError(
-            "A BlockSparse can be multiplied or divided only by a scalar, but got a "
-            f"{type(value).__name__}{shape}. For other products, use sparse.contract."
+            "A BlockSparse can be multiplied or divided only by a scalar, or raised "
+            f"to one, but got a {type(value).__name__}{shape}. For other products, use "
+            "sparse.contract."
         )
     return value
