@@ -41,6 +41,9 @@ _LOWERING_MODULE, _LOWERING = "jax._src.interpreters.pxla", "lower_sharding_comp
 # Reading JAX's private state raises one of these if that state has moved.
 _MOVED = (AttributeError, ImportError, LookupError, TypeError, ValueError)
 
+with jax.core.eval_context():
+    _EVALUATING = core.find_top_trace(())
+
 _logger = logging.getLogger("jax_cutensor")
 
 
@@ -56,6 +59,8 @@ def warn_of_a_move(error: Exception) -> None:
 
 def is_staging() -> bool:
     """Whether primitives are being recorded in a jaxpr, as under `jit`, and not run."""
+    if core.find_top_trace(()) is _EVALUATING:  # That is far quicker to tell.
+        return False
     return bool(core.unsafe_am_i_under_a_jit_DO_NOT_USE())  # type: ignore[attr-defined]
 
 
@@ -66,8 +71,10 @@ def evaluates_constants() -> bool:
 
 def is_debugging() -> bool:
     """Whether a flag asks JAX to show or to check each value as it is computed."""
-    flags = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
-    return any(getattr(jax.config, flag) for flag in flags)
+    config: Any = jax.config
+    return bool(
+        config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
+    )
 
 
 def trace_of(tracer: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
 _Result = TypeVar("_Result")
@@ -59,7 +60,8 @@ def on_their_mesh(
     *operands: Any, out_sharding: NamedSharding | None = None
 ) -> contextlib.AbstractContextManager[Any]:
     """A context in which new arrays, and those made outside the mesh, join it."""
-    mesh = common_mesh(*map(sharding_of, operands), out_sharding)
+    placed = (x for x in operands if not isinstance(x, np.ndarray))
+    mesh = common_mesh(*map(sharding_of, placed), out_sharding)
     return jax.sharding.use_abstract_mesh(mesh)
 
 

@@ -31,7 +31,7 @@ def parse(precision: lax.PrecisionLike) -> Precision:
     """Validates `precision`. For `None`, it reads `jax.default_matmul_precision`."""
     if precision is None:
         precision = jax.default_matmul_precision.value or "default"
-    if isinstance(precision, lax.DotAlgorithm):
+    if isinstance(precision, lax.DotAlgorithm) or precision in _LEVELS:
         return precision
     name = tidy(precision)
     if isinstance(name, lax.DotAlgorithmPreset):

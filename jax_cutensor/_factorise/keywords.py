@@ -46,7 +46,7 @@ def read_truncation(
 def _read_share(name: str, share: Any, whole: str) -> Any:
     if share is None:
         return None
-    if not _is_real_number(share):
+    if not (isinstance(share, float) or _is_real_number(share)):
         raise TypeError(f"{name} must be a real number or None, but is {share!r}.")
     if isinstance(share, jax.core.Tracer):
         return share

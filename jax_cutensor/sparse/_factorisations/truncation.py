@@ -1,5 +1,6 @@
 """Decides how many values each sector keeps, and so what the bond's leg is."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -140,7 +141,7 @@ def counts(
     """
     xp, (numbers, places) = (
         spectrum.__array_namespace__(),
-        _places([x.size for x in sectors]),
+        _places(tuple(x.size for x in sectors)),
     )
     found = np.array([x.found for x in sectors])
     seen, unseen = (
@@ -179,13 +180,14 @@ def discarded_weight(
 ) -> jax.Array:
     """The dropped values' share of the sum of all the values' squares."""
     numbers, places = (
-        np.resize(x, len(spectrum)) for x in _places(list(sizes.values()))
+        np.resize(x, len(spectrum)) for x in _places(tuple(sizes.values()))
     )
     weight: jax.Array = programs.run(_share, spectrum, kept[numbers] <= places)
     return weight
 
 
-def _places(sizes: Sequence[int]) -> tuple[Integers, Integers]:
+@functools.lru_cache(maxsize=programs.CAPACITY)
+def _places(sizes: tuple[int, ...]) -> tuple[Integers, Integers]:
     """The sector of each value, and its place in that."""
     counts = np.array(sizes, np.int64)
     numbers = np.repeat(np.arange(len(counts)), counts)

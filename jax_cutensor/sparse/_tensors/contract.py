@@ -120,7 +120,10 @@ def _take_steps(
     precision: _precision.Precision,
     observe: Observer,
 ) -> Any:
-    dtype = jnp.result_type(*arrays)
+    # JAX takes far longer over an array than over its dtype.
+    dtype = jnp.result_type(
+        *(x.dtype if isinstance(x, np.ndarray) else x for x in arrays)
+    )
     with _meshes.on_their_mesh(*arrays):
         # A tensor is dropped as soon as it is used, to free its memory.
         live = {number: _cast(x, dtype) for number, x in enumerate(arrays)}
@@ -194,8 +197,7 @@ def _steps(
     for number, step in planned.numbered_steps.items():
         lhs, rhs = terms[step.lhs], terms[step.rhs]
         terms.append(result(number, lhs, rhs))
-        # The two operands go to the front, past the other tensors, and so does the
-        # result.
+        # The two operands go to the front, past the others, and so does the result.
         passed, taken = 0, []
         for each in step.lhs, step.rhs:
             earlier = list(side_by_side.values())[: list(side_by_side).index(each)]
