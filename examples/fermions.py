@@ -132,29 +132,36 @@ def gmres(linear: Any, target: Any) -> Any:
     return jax.scipy.sparse.linalg.gmres(linear, target, **settings)[0]
 
 
+@jax.custom_vjp
 def converged(site: BlockSparse, start: Environment) -> Environment:
-    """CTMRG's fixed point. Its derivative is a linear solve, which stores no moves."""
+    """CTMRG's fixed point. Its gradient is a linear solve, which stores no moves."""
 
     def goes_on(state: tuple[Environment, Any, Any]) -> Any:
         return (state[1] > TOLERANCE) & (state[2] < MOST_MOVES)
 
     def step(state: tuple[Environment, Any, Any]) -> tuple[Environment, Any, Any]:
-        new = move(lax.stop_gradient(site), state[0])
+        new = move(site, state[0])
         return new, abs(new.corners.data - state[0].corners.data).max(), state[2] + 1
 
-    found = lax.while_loop(goes_on, step, (lax.stop_gradient(start), jnp.inf, 0))[0]
+    return lax.while_loop(goes_on, step, (start, jnp.inf, 0))[0]
 
-    def change(tensors: Any) -> Any:
-        new = move(site, Environment(*tensors, found.projectors))  # type: ignore[call-arg]
-        return jax.tree.map(jnp.subtract, new[:2], tensors)
 
-    # GMRES's tolerance is not linear in its target, so JAX must be told how to
-    # transpose it.
-    solve = functools.partial(
-        lax.custom_linear_solve, solve=gmres, transpose_solve=gmres
-    )
-    corners, edges = lax.custom_root(change, found[:2], lambda _, x: x, solve)
-    return Environment(corners, edges, found.projectors)
+def converged_forward(site: BlockSparse, start: Environment) -> Any:
+    found = converged(site, start)
+    return found, (site, found)
+
+
+def converged_backward(saved: Any, cotangent: Environment) -> Any:
+    """Sums the cotangent's pullbacks through 0, 1, 2, ... moves: a geometric series."""
+    _, pull_back = jax.vjp(move, *saved)
+
+    def less_its_pullback(x: Environment) -> Any:
+        return jax.tree.map(jnp.subtract, x, pull_back(x)[1])
+
+    return pull_back(gmres(less_its_pullback, cotangent))[0], None
+
+
+converged.defvjp(converged_forward, converged_backward)
 
 
 def energy(site: BlockSparse, start: Environment) -> tuple[jax.Array, Environment]:

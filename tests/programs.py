@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import scipy.linalg
 
 from jax_cutensor import _shim, accelerate, contract, options, sparse
 from tests.helpers import abstract, assert_close, exporter, operands, reference, widen
@@ -54,6 +55,18 @@ def check_block_sparse(program):
     kept = np.ones((4, 4))
     kept[1:, 0] = 0
     assert_close(program(a, b), ((kept * a) @ (kept * b)).T)
+
+
+def fermions(*matrices):
+    leg = sparse.Leg([0, 1], [1, 3], fermionic=True)
+    tensors = (sparse.symmetric(x, [leg, leg.dual()], project=True) for x in matrices)
+    return sparse.contract("ij,jk->ki", *tensors).todense()
+
+
+def check_fermions(program):
+    a, b = operands([(4, 4)] * 2)
+    expected = scipy.linalg.block_diag(a[0, 0] * b[0, 0], -a[1:, 1:] @ b[1:, 1:])
+    assert_close(program(a, b), expected.T)
 
 
 def kernel(state, gate):
@@ -116,6 +129,14 @@ PROGRAMS = {
         check_block_sparse,
         _shim.TABLE_CALL_TARGET,
         "kernel",
+    ),
+    "fermion_kernel": Program(
+        fermions,
+        (abstract((4, 4), "float64"),) * 2,
+        check_fermions,
+        _shim.TABLE_CALL_TARGET,
+        "kernel",
+        _shim.SIGNED_FORMAT,
     ),
     "dense_sum": Program(total, SUM_TYPES, check_total, format=_shim.ADDING_FORMAT),
     "kernel_sum": Program(

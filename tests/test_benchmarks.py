@@ -14,7 +14,9 @@ import pytest
 from benchmarks import (
     accelerated,
     case,
+    cylinder,
     draw,
+    evolution,
     factorisations,
     fit,
     libraries,
@@ -181,6 +183,17 @@ def test_the_fit_of_the_kernels_models(imitation, tmp_path, capsys, family):
     summary = capsys.readouterr().out.splitlines()[-1]
     count, before, after = map(int, re.findall(r"\d+", summary))
     assert (count in (1, 2), after < before / 2) == (True, True)
+
+
+def test_the_steps_on_a_cylinder(capsys):
+    cylinder.main(["--length=3", "--around=2", "--bond=20"])
+    energies = re.findall(r"E = (\S+),", capsys.readouterr().out)
+    assert [float(x) < -3 for x in energies] == [True] * 3
+
+
+def test_the_timing_of_tebd(capsys):
+    evolution.main(["--sites=4", "--steps=4"])
+    assert re.search(r"for 0 programs\n.*bonds \[2, 4, 2\]", capsys.readouterr().out)
 
 
 def test_accelerated_programs(capsys):

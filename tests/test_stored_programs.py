@@ -10,43 +10,28 @@ from tests import programs
 from tests.helpers import compilation_cache, output_of
 
 STORED = Path(__file__).parent / "stored" / "programs"
+KERNELS = ["v1/kernel", "v1/block_kernel", "v2/kernel_sum", "v3/fermion_kernel"]
 
 
 @pytest.mark.usefixtures("cutensor")
-@pytest.mark.parametrize("name", ["dense", "symbolic", "block_sparse"])
-def test_format_1_still_runs(name):
-    programs.run(STORED / "v1" / name)
+@pytest.mark.parametrize(
+    "name", ["v1/dense", "v1/symbolic", "v1/block_sparse", "v2/dense_sum"]
+)
+def test_a_stored_program_still_runs(name):
+    programs.run(STORED / name)
 
 
-@pytest.mark.parametrize("name", ["kernel", "block_kernel"])
-def test_a_kernel_in_format_1_still_opens(name):
-    assert ".entry contract(" in programs.read(STORED / "v1" / name).mlir_module()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["kernel", "block_kernel"])
-def test_a_kernel_in_format_1_still_runs(name):
-    if _shim.cuda_version() < 13:
-        pytest.skip("its PTX is of CUDA 13")
-    programs.run(STORED / "v1" / name)
-
-
-@pytest.mark.usefixtures("cutensor")
-def test_format_2_still_runs():
-    programs.run(STORED / "v2" / "dense_sum")
-
-
-def test_a_kernel_in_format_2_still_opens():
-    assert (
-        ".entry contract(" in programs.read(STORED / "v2" / "kernel_sum").mlir_module()
-    )
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_stored_kernel_still_opens(name):
+    assert ".entry contract(" in programs.read(STORED / name).mlir_module()
 
 
 @pytest.mark.gpu
-def test_a_kernel_in_format_2_still_runs():
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_stored_kernel_still_runs(name):
     if _shim.cuda_version() < 13:
         pytest.skip("its PTX is of CUDA 13")
-    programs.run(STORED / "v2" / "kernel_sum")
+    programs.run(STORED / name)
 
 
 def on_a_fresh_stand_in(code, **environment):

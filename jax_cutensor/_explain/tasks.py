@@ -173,7 +173,7 @@ class _Reader:
             return Choice(problem_of(avals, params), params["options"])
         if primitive is solve_p:
             return Choice(params["original"].problem(avals[0]), params["options"])
-        if primitive is multiply_p:  # It is a step of a truncated factorisation.
+        if primitive is multiply_p:  # It is a step of a factorisation.
             *batch, rows, columns = avals[0].shape
             lhs = Factorisation("svd", math.prod(batch), rows, columns, avals[0].dtype)
             ms = _cost.product_ms(lhs, self._hardware, vectors=avals[1].shape[-1])

@@ -23,10 +23,11 @@ from jax import Array, lax
 
 from jax_cutensor._algorithms.solvers.batches import adjoint, epsilon, times
 from jax_cutensor._factorise import functions, response, rule, turning
-from jax_cutensor._factorise.numerics import hermitian_part, overlaps, product
+from jax_cutensor._factorise.numerics import hermitian_part
 from jax_cutensor._factorise.problems import Eigenproblem
 from jax_cutensor._factorise.quotients import Cut, Purpose
 from jax_cutensor._factorise.response import Known
+from jax_cutensor._primitive.multiplying import overlaps, product
 
 _Sides = tuple[Array, ...]
 

@@ -16,12 +16,8 @@ from jax_cutensor import _dtypes
 from jax_cutensor._algorithms.solvers.batches import adjoint, epsilon, times
 from jax_cutensor._factorise import linear, rule, turning
 from jax_cutensor._factorise.linear import Vectors
-from jax_cutensor._factorise.numerics import (
-    hermitian_part,
-    overlaps,
-    product,
-    reciprocal,
-)
+from jax_cutensor._factorise.numerics import hermitian_part, reciprocal
+from jax_cutensor._primitive.multiplying import overlaps, product
 
 # It takes a vector of values and any parameters, and acts on each value by itself.
 Function: TypeAlias = Callable[..., Array]

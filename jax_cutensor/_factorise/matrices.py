@@ -19,13 +19,13 @@ from jax_cutensor._factorise.numerics import (
     column_overlaps,
     finite_or_zero,
     hermitian_part,
-    outside,
     reciprocal,
     unit_scale,
     working_scale,
 )
 from jax_cutensor._factorise.problems import HERMITIAN, SINGULAR
 from jax_cutensor._factorise.triangular import positive_qr
+from jax_cutensor._primitive.multiplying import outside
 
 
 class Svd(NamedTuple):

@@ -46,25 +46,8 @@ def reciprocal(x: Array, where: Array) -> Array:
     return jnp.where(where, 1 / jnp.where(where, x, 1), 0)
 
 
-def product(lhs: Array, rhs: Array) -> Array:
-    """`lhs @ rhs`, never in TF32."""
-    return lax.dot(lhs, rhs, precision=lax.Precision.HIGHEST)
-
-
 def hermitian_part(matrix: Array) -> Array:
     return matrix / 2 + adjoint(matrix) / 2
-
-
-def overlaps(lhs: Array, rhs: Array) -> Array:
-    """`adjoint(lhs) @ rhs`. Only the smaller is conjugated, as that makes a copy."""
-    if lhs.size > rhs.size:
-        return adjoint(product(adjoint(rhs), lhs))
-    return product(adjoint(lhs), rhs)
-
-
-def outside(basis: Array, vectors: Array) -> Array:
-    """The part of `vectors` that lies outside the span of an orthonormal `basis`."""
-    return vectors - product(basis, overlaps(basis, vectors))
 
 
 def column_overlaps(lhs: Array, rhs: Array) -> Array:

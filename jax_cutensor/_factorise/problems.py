@@ -14,8 +14,8 @@ from jax import Array
 from jax_cutensor._algorithms.solvers.batches import adjoint, times
 from jax_cutensor._algorithms.solvers.problem import Routine
 from jax_cutensor._factorise import solvers
-from jax_cutensor._factorise.numerics import overlaps, product, resolution
-from jax_cutensor._primitive import multiplying
+from jax_cutensor._factorise.numerics import resolution
+from jax_cutensor._primitive.multiplying import overlaps, product
 
 _ROOT_HALF = 0.5**0.5
 
@@ -88,7 +88,7 @@ class _Singular(Eigenproblem):
         right_basis, triangle = solvers.qr(image)
         values, (right, left) = self.full(triangle)
         return Spectrum(
-            values, tuple(map(multiplying.product, (basis, right_basis), (left, right)))
+            values, tuple(map(product, (basis, right_basis), (left, right)))
         )
 
     def apply(self, matrix: Array, vectors: Array) -> Array:
@@ -126,8 +126,8 @@ class _Hermitian(Eigenproblem):
         return Spectrum(values[order], (vectors[:, order],))
 
     def within(self, basis: Array, image: Array) -> Spectrum:
-        values, (vectors,) = self.full(multiplying.overlaps(basis, image))
-        return Spectrum(values, (multiplying.product(basis, vectors),))
+        values, (vectors,) = self.full(overlaps(basis, image))
+        return Spectrum(values, (product(basis, vectors),))
 
     def apply(self, matrix: Array, vectors: Array) -> Array:
         return product(matrix, vectors)

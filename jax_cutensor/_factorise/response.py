@@ -18,13 +18,11 @@ from jax_cutensor._factorise.numerics import (
     are_equal,
     are_zero,
     column_overlaps,
-    outside,
-    overlaps,
-    product,
     reciprocal,
     unit_scale,
 )
 from jax_cutensor._factorise.problems import Eigenproblem, Spectrum
+from jax_cutensor._primitive.multiplying import outside, overlaps, product
 
 _TOLERANCE_IN_EPS = 8
 # The slowest fall that `subspace` accepts needs about 350 trips in 64 bits.

@@ -9,11 +9,10 @@ from jax_cutensor._factorise.control import replace_if
 from jax_cutensor._factorise.numerics import (
     column_norms,
     finite_or_zero,
-    overlaps,
-    product,
     reciprocal,
     relative_resolution,
 )
+from jax_cutensor._primitive.multiplying import overlaps, product
 
 _Factors = tuple[Array, Array]
 

@@ -14,14 +14,9 @@ from jax import Array, lax
 from jax_cutensor._algorithms.solvers.batches import adjoint, times
 from jax_cutensor._factorise import linear, quotients, rule
 from jax_cutensor._factorise.control import varying_like
-from jax_cutensor._factorise.numerics import (
-    hermitian_part,
-    outside,
-    overlaps,
-    product,
-    reciprocal,
-)
+from jax_cutensor._factorise.numerics import hermitian_part, reciprocal
 from jax_cutensor._factorise.quotients import Cut, Purpose
+from jax_cutensor._primitive.multiplying import outside, overlaps, product
 
 _Sides: TypeAlias = tuple[Array, ...]
 _Stage: TypeAlias = tuple[Array, _Sides]

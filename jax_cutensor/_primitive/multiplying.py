@@ -1,7 +1,7 @@
-"""A product of matrices for an iteration that has its own derivative rule.
+"""The product of matrices that the factorisations and their derivatives use.
 
-It has no derivative. On a known GPU it comes straight from cuBLASLt, which spares the
-first call the seconds in which XLA would tune a dot.
+On a known GPU it comes straight from cuBLASLt. The gradient of a truncated SVD has
+dozens of products, and XLA would spend most of the first call on tuning them.
 """
 
 import functools
@@ -9,10 +9,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir, xla
+from jax.interpreters import ad, batching, mlir, xla
 
 from jax_cutensor import _compat, _shim
 from jax_cutensor._algorithms.solvers import batches, cublas
@@ -37,15 +38,20 @@ def outside(basis: Array, vectors: Array) -> Array:
     return vectors - product(basis, overlaps(basis, vectors))
 
 
-def _bind(lhs: Array, rhs: Array, **params: Any) -> Array:
-    result: Array = multiply_p.bind(*_compat.vary_alike(lhs, rhs), **params)
+def _bind(lhs: Array, rhs: Array, *, is_adjoint: bool, options: Options) -> Array:
+    dtype = lhs.dtype if jnp.iscomplexobj(lhs) else rhs.dtype
+    lhs, rhs = lhs.astype(dtype), rhs.astype(dtype)
+    if any(_compat.is_divided(jax.typeof(x)) for x in (lhs, rhs)):
+        return _by_xla(lhs, rhs, is_adjoint)
+    operands = _compat.vary_alike(lhs, rhs)
+    result: Array = multiply_p.bind(*operands, is_adjoint=is_adjoint, options=options)
     return result
 
 
 def _by_xla(lhs: Array, rhs: Array, is_adjoint: bool) -> Array:
     if not is_adjoint:
         return batches.product(lhs, rhs)
-    # Conjugating makes a copy, and `rhs` is never the larger.
+    # Conjugating makes a copy, and `rhs` is seldom the larger.
     return batches.adjoint(batches.product(batches.adjoint(rhs), lhs))
 
 
@@ -63,12 +69,12 @@ def lower(
     is_adjoint: bool,
     options: Options,
 ) -> Any:
-    result: Any = ctx.avals_out[0]
+    types: Any = ctx.avals_in
     is_direct = (
         Target.of_lowering(ctx, options, is_cuda=is_cuda).knows_hardware
         and options.route != "xla"
         and _compat.devices_to_divide_among(ctx) == 1
-        and all(isinstance(n, int) and n > 0 for n in result.shape)
+        and all(isinstance(n, int) and n > 0 for x in types for n in x.shape)
         and not isinstance(_shim.cublas_version(), str)
     )
     emit = functools.partial(
@@ -79,6 +85,21 @@ def lower(
 
 def _abstract_eval(lhs: Any, rhs: Any, *, is_adjoint: bool, options: Options) -> Any:
     return rhs.update(shape=(*rhs.shape[:-2], lhs.shape[is_adjoint - 2], rhs.shape[-1]))
+
+
+def _transpose_lhs(
+    cotangent: Array, _: Any, rhs: Array, *, is_adjoint: bool, options: Options
+) -> Array:
+    if is_adjoint:
+        return _bind(rhs, cotangent.mT, is_adjoint=False, options=options).conj()
+    return _bind(cotangent, rhs.mT, is_adjoint=False, options=options)
+
+
+def _transpose_rhs(
+    cotangent: Array, lhs: Array, _: Any, *, is_adjoint: bool, options: Options
+) -> Array:
+    conjugate = _bind(lhs, cotangent.conj(), is_adjoint=not is_adjoint, options=options)
+    return conjugate.conj()
 
 
 def _batch(
@@ -97,6 +118,7 @@ def _batch(
 
 multiply_p.def_impl(functools.partial(xla.apply_primitive, multiply_p))
 multiply_p.def_abstract_eval(_abstract_eval)
+ad.defbilinear(multiply_p, _transpose_lhs, _transpose_rhs)
 batching.primitive_batchers[multiply_p] = _batch
 mlir.register_lowering(multiply_p, functools.partial(lower, is_cuda=False))
 mlir.register_lowering(multiply_p, functools.partial(lower, is_cuda=True), "cuda")

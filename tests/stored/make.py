@@ -25,7 +25,7 @@ def add(name, platforms):
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_traceback_in_locations_limit", 0)  # No paths of ours.
-    for name in ("kernel", "kernel_sum", "block_kernel"):
+    for name in ("kernel", "kernel_sum", "block_kernel", "fermion_kernel"):
         add(name, ["cuda"])  # The stand-in's kernels are files of this process.
     with pytest.MonkeyPatch.context() as patch, stand_in.activate(patch):
         for name in PROGRAMS:

@@ -18,7 +18,8 @@ from jax import Array
 
 from jax_cutensor._factorise import matrices
 from jax_cutensor._factorise.leading import Part
-from jax_cutensor._factorise.numerics import hermitian_part, outside
+from jax_cutensor._factorise.numerics import hermitian_part
+from jax_cutensor._primitive.multiplying import outside
 from jax_cutensor.sparse._factorisations.batches import Layout, Results, Sector, Task
 from jax_cutensor.sparse._symmetries.fusion import Spot
 from jax_cutensor.sparse._tensors.norm import norm
