@@ -102,19 +102,22 @@ def imitation(monkeypatch):
 
 
 @pytest.fixture
-def cutensor(request):
-    """Forces cuTENSOR: the real one if there is a GPU, and else the stand-in."""
+def gpu(request):
+    """The real one if there is one, and else the stand-in."""
     if not _shim.local_gpu():
         request.getfixturevalue("imitation")
+
+
+@pytest.fixture
+def cutensor(gpu):
+    """Forces cuTENSOR: the real one if there is a GPU, and else the stand-in."""
     with jax_cutensor.options(route="cutensor"):
         yield
 
 
 @pytest.fixture
-def kernels(request):
+def kernels(gpu):
     """Forces the kernels: on the GPU if there is one, and else built for the host."""
-    if not _shim.local_gpu():
-        request.getfixturevalue("imitation")
     with jax_cutensor.options(route="kernel"):
         yield
 

@@ -27,6 +27,7 @@ from jax_cutensor._tuning import store
 
 ROOT = Path(__file__).parent.parent
 MIB = 1 << 20
+PAIR = "cutensor_contract"  # The name of our primitive.
 FLOATS = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 H200 = Properties(9, 0, 132, 228 << 10, 1_980_000, 3_201_000, 6016, 60 << 20, 2)
 # The capability, the SMs, the shared memory of each, the clock, the bandwidth and L2,

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_cutensor import _dtypes, _shim, contract, explain, options
+from jax_cutensor import _dtypes, contract, explain, options
 from jax_cutensor._algorithms.direct import launch
-from jax_cutensor._hardware import NOMINAL, Hardware
+from jax_cutensor._hardware import NOMINAL
 from jax_cutensor._pair import Pair, Tensor
+from tests.algorithms.pairs import check, hardware
 from tests.helpers import (
     FLOATS,
     assert_close,
@@ -21,14 +22,13 @@ from tests.helpers import (
     operands,
     reference,
 )
-from tests.test_kernels import check, pytest_generate_tests  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("kernels")
 on_direct = pytest.mark.parametrize("route", ["direct"], indirect=True)
 
 
-def plans(pair, hardware=None, limit=None):
-    return direct_plans(pair, hardware or Hardware.of(_shim.local_gpu()), limit)
+def plans(pair, gpu=None, limit=None):
+    return direct_plans(pair, gpu or hardware(), limit)
 
 
 def draw_pair(rng, is_sum):

@@ -1,7 +1,7 @@
 """Inputs that broke similar libraries.
 
-Those that need a GPU are in test_gpu.py, leaks, workspaces and the plan cache's key in
-test_handler.py, `shard_map` in test_sharding.py, and loading in test_installation.py.
+Those that need a GPU are in tests/test_gpu.py, leaks, workspaces and the plan cache's
+key in tests/native, `shard_map` in tests/primitive, and loading in tests/project.
 `scripts/check-packages` runs one wheel on the oldest and the newest JAX.
 """
 

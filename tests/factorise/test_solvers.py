@@ -26,13 +26,6 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 thin_svd = functools.partial(jnp.linalg.svd, full_matrices=False)
 
 
-@pytest.fixture
-def gpu(request):
-    """The real one if there is one, and else the stand-in."""
-    if not _shim.local_gpu():
-        request.getfixturevalue("imitation")
-
-
 @pytest.mark.parametrize(
     ("family", "setting"),
     [

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jax_cutensor import _shim, contract, options, sparse
+from jax_cutensor.sparse._algorithms.kernels import Sums
 from tests.helpers import (
     abstract,
     assert_close,
@@ -17,6 +18,7 @@ from tests.helpers import (
     random,
     tilings,
 )
+from tests.sparse.blocks import plans_of, problem_of
 
 # The places of some words in a tiled kernel's geometry, and in a direct kernel's.
 AXIS_COUNT = 6
@@ -231,3 +233,32 @@ def test_direct_sum(imitation, replay, change, message):
     plan = dataclasses.replace(direct_plans(pair)[0], chunks=4)
     recorded = replay(lambda: plan.emit(pair, *operands(shapes), ""))
     assert_refused(imitation, recorded, change(recorded), message)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"lhs": np.ones(12)}, "do not add up"),
+        ({"rhs": np.ones(13, complex)}, "buffers of other types"),
+        ({"lhs_extents": np.int32([2, 2, 3])}, "lacks extents"),
+        ({"lhs_extents": np.int32([-2, -2, 3, 3])}, "empty or too large"),
+        ({"lhs_extents": np.int32([2**20] * 4)}, "empty or too large"),
+        ({"lhs_extents": np.int32([3, 3, 2, 2])}, "differ in their extents"),
+        ({"out_modes": np.int32([7, 8])}, "in only one tensor"),
+        ({"out_modes": np.int32([0, 0])}, "only one tensor|same mode twice"),
+        ({"products": np.int32([0, 0])}, "lacks a block"),
+        ({"products": np.int32([0, 2, 0])}, "out of range"),
+        ({"products": np.int32([0, 0, -3])}, "out of range"),
+        ({"order": np.int32([0, 0])}, "order lacks a block"),
+        ({"order": np.int32([1])}, "order lacks a block"),
+        ({"tiling": np.int32([0, 4, 0, 2, 128, 0])}, "tiling is out of range"),
+        ({"workspace_bytes": 255}, "workspace is too small"),
+    ],
+)
+def test_table_of_blocks(imitation, replay, changes, message):
+    blocks = {(0, 0): np.ones((2, 2)), (1, 1): np.ones((3, 3))}
+    x = sparse.BlockSparse.from_blocks([[2, 3], [2, 3]], blocks)
+    problem = problem_of("ij,jk->ik", [x, x])
+    plan = plans_of(Sums(), problem)[0]
+    recorded = replay(lambda: plan.emit(problem, x.data, x.data, ""))
+    assert_refused(imitation, recorded, changes, f"({message})")

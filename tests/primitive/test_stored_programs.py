@@ -1,15 +1,14 @@
 """Programs that outlast their process. test_gpu.py has fresh processes on a GPU."""
 
 import textwrap
-from pathlib import Path
 
 import pytest
 
 from jax_cutensor import _shim
 from tests import programs
-from tests.helpers import compilation_cache, output_of
+from tests.helpers import ROOT, compilation_cache, output_of
 
-STORED = Path(__file__).parent / "stored" / "programs"
+STORED = ROOT / "tests/stored/programs"
 KERNELS = ["v1/kernel", "v1/block_kernel", "v2/kernel_sum", "v3/fermion_kernel"]
 
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import pallas
 from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -18,6 +17,7 @@ from benchmarks.workloads import PROGRAMS
 from jax_cutensor import accelerate, accelerating, contract, options
 from jax_cutensor._program import rewriting
 from tests.helpers import (
+    PAIR,
     assert_close,
     cuda_program,
     custom_calls,
@@ -25,8 +25,7 @@ from tests.helpers import (
     primitives,
     random,
 )
-
-PAIR = "cutensor_contract"
+from tests.program.functions import in_pallas, square_jvp, square_vjp
 
 
 def array(shape, dtype="float64", seed=0):
@@ -136,21 +135,6 @@ def test_types_do_not_change(other, preferred):
 
     check(accelerate(f), f, array((4, 4)))
 
-
-@jax.custom_jvp
-def square_jvp(x):
-    return x @ x
-
-
-square_jvp.defjvps(lambda t, _, x: 3 * t @ x)  # Wrong, to tell if it is used.
-
-
-@jax.custom_vjp
-def square_vjp(x):
-    return x @ x
-
-
-square_vjp.defvjp(lambda x: (x @ x, x), lambda x, c: (3 * c @ x,))
 
 NESTED = {
     "jit": jax.jit(lambda x: x @ x.T),
@@ -266,14 +250,6 @@ def test_sharded_operands(kind):
         check(accelerate(product), product, x, y)
         check(accelerate(jax.grad(f, (0, 1))), jax.grad(f, (0, 1)), x, y)
         check(jax.grad(accelerate(f), (0, 1)), jax.grad(f, (0, 1)), x, y)
-
-
-def in_pallas(x):
-    def kernel(x_ref, out_ref):
-        out_ref[...] = x_ref[...] @ x_ref[...]
-
-    out = jax.ShapeDtypeStruct(x.shape, x.dtype)
-    return pallas.pallas_call(kernel, out_shape=out, interpret=True)(x)
 
 
 @pytest.mark.parametrize(

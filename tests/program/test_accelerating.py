@@ -14,8 +14,8 @@ from jax.sharding import PartitionSpec as P
 from jax_cutensor import accelerating, options
 from jax_cutensor._primitive.definition import contract_p
 from jax_cutensor._program import rewriting
-from tests.helpers import assert_close, equations, primitives, random
-from tests.test_accelerate import PAIR, in_pallas, square_jvp, square_vjp
+from tests.helpers import PAIR, assert_close, equations, primitives, random
+from tests.program.functions import in_pallas, square_jvp, square_vjp
 
 X = random((4, 4))
 

@@ -12,6 +12,7 @@ from jax import lax
 
 from jax_cutensor import accelerate, accelerating
 from tests.helpers import (
+    PAIR,
     abstract,
     assert_close,
     equations,
@@ -26,7 +27,6 @@ pytestmark = pytest.mark.usefixtures("quick_compiles")
 # Four qubits, and enough other entries that merging pays.
 SHAPE = 2, 2, 2, 2**12, 2, 8
 QUBITS = 0, 1, 2, 4
-PAIR = "cutensor_contract"
 HADAMARD = np.array([[1, 1], [1, -1]]) / 2**0.5
 SIGNS = np.array([1.0, -1.0])
 

@@ -6,9 +6,8 @@ import pytest
 from jax import lax
 
 from jax_cutensor import accelerate, accelerating, explain
-from tests.helpers import abstract, assert_close, primitives, random
+from tests.helpers import PAIR, abstract, assert_close, primitives, random
 
-PAIR = "cutensor_contract"
 FLAGS = ("jax_remat3", "jax_custom_jvp3", "jax_custom_vjp3")
 
 

@@ -101,7 +101,7 @@ void ThreadsEvictWhatOthersUse() {
   ExpectOnlyFullCaches();
 }
 
-// tests/test_library_failures.py checks the messages. This watches the unwinding.
+// tests/native/test_library_failures.py checks the messages. This watches unwinding.
 void EachCallFailsInTurn() {
   int device = kDevices;
   for (Program* program : kPrograms) {

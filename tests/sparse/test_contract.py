@@ -1,7 +1,6 @@
 """`sparse.contract`, against the dense `contract`."""
 
 import functools
-import itertools
 import logging
 
 import jax
@@ -24,56 +23,7 @@ from tests.helpers import (
     primitives,
     random,
 )
-
-# Odd extents, so that blocks lie at odd offsets.
-SECTIONS = {"a": (1, 3), "i": (3, 1, 2), "j": (1, 3, 0, 1), "k": (2, 3), "l": (1, 1)}
-
-
-def tensors(
-    subscripts, seed=0, dtypes=("float64",) * 4, density=0.6, sections=SECTIONS
-):
-    rng = np.random.default_rng(seed)
-    terms = subscripts.partition("->")[0].split(",")
-    made = []
-    for index, (term, dtype) in enumerate(zip(terms, dtypes, strict=False)):
-        cuts = [sections[mode] for mode in term]
-        every = itertools.product(*(range(len(axis)) for axis in cuts))
-        blocks = {
-            key: random(
-                [c[i] for c, i in zip(cuts, key, strict=True)],
-                dtype,
-                rng.integers(1 << 30) + index,
-            )
-            for key in every
-            if rng.random() < density
-        }
-        tensor = BlockSparse.from_blocks(cuts, blocks)
-        made.append(jax.tree.map(lambda x, d=dtype: np.asarray(x).astype(d), tensor))
-    return made
-
-
-def dense(x):
-    return x.todense() if isinstance(x, BlockSparse) else x
-
-
-def both(subscripts):
-    """Functions of block-sparse operands: ours, and the same through dense arrays."""
-
-    def ours(*operands):
-        return dense(sparse.contract(subscripts, *operands))
-
-    def through_dense(*operands):
-        with options(route="xla"):
-            return contract(subscripts, *map(dense, operands))
-
-    return ours, through_dense
-
-
-def assert_alike(subscripts, transform, *operands, tolerance=None):
-    ours, theirs = (jax.jit(transform(f))(*operands) for f in both(subscripts))
-    types = [jax.tree.flatten(jax.tree.map(jax.typeof, x)) for x in (ours, theirs)]
-    assert types[0] == types[1]
-    assert_close(ours, theirs, tolerance)
+from tests.sparse.blocks import assert_alike, both, tensors
 
 
 def with_derivatives(function):

@@ -17,19 +17,11 @@ from jax_cutensor.sparse._algorithms import host, kernels
 from jax_cutensor.sparse._blocks import buffers
 from jax_cutensor.sparse._factorisations import decomposition, jacobi
 from tests.helpers import assert_close, random
-from tests.symmetric import dense, of_blocks
-from tests.test_sparse import tensors
-from tests.test_sparse_kernels import plans_of, problem_of, random_pair, to_numpy
+from tests.sparse.blocks import plans_of, problem_of, random_pair, tensors, to_numpy
+from tests.sparse.symmetric import dense, of_blocks
 
 SPIN = Leg([0, 1], [1, 1])
 DTYPES = ["float32", "float64", "complex64", "complex128"]
-
-
-@pytest.fixture
-def gpu(request):
-    """The real one if there is one, and else the stand-in."""
-    if not _shim.local_gpu():
-        request.getfixturevalue("imitation")
 
 
 @pytest.fixture(params=["cpu", "gpu"])

@@ -17,7 +17,14 @@ from jax_cutensor.sparse import BlockSparse, Leg
 from jax_cutensor.sparse._blocks import programs
 from jax_cutensor.sparse._factorisations import padded
 from tests.helpers import assert_close, primitives, random
-from tests.symmetric import MODULI, allowed, dense, draw_leg, draw_tensor, of_blocks
+from tests.sparse.symmetric import (
+    MODULI,
+    allowed,
+    dense,
+    draw_leg,
+    draw_tensor,
+    of_blocks,
+)
 
 
 def drawn(seed, largest=2):

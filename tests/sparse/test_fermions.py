@@ -13,10 +13,10 @@ from jax_cutensor import _shim, ncon, options, sparse
 from jax_cutensor.sparse import Leg
 from jax_cutensor.sparse._algorithms import kernels
 from jax_cutensor.sparse._blocks.problems import SparsePair
-from tests import jordan_wigner
 from tests.helpers import assert_close, random
-from tests.symmetric import dense, draw_tensor
-from tests.test_sparse_kernels import plans_of, problem_of
+from tests.sparse import jordan_wigner
+from tests.sparse.blocks import as_array, plans_of, problem_of
+from tests.sparse.symmetric import dense, draw_tensor
 
 MODE = Leg([0, 1], [1, 1], fermionic=True)
 # The charges of a leg, the modulus, and which parts are fermionic.
@@ -82,10 +82,6 @@ def every_path(count):
 def reference(subscripts, *tensors):
     legs = [x.legs for x in tensors]
     return jordan_wigner.contract(subscripts, legs, [x.todense() for x in tensors])
-
-
-def as_array(x):
-    return x.todense() if isinstance(x, sparse.BlockSparse) else x
 
 
 def with_gradient(function):

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import gc
-import re
 
 import jax
 import numpy as np
@@ -15,78 +14,33 @@ from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._algorithms.protocol import Prospect
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._options import Options
-from jax_cutensor._pair import Pair, Tensor
+from jax_cutensor._pair import Pair
 from jax_cutensor._tuning import chooser
 from jax_cutensor.sparse import BlockSparse, _algorithms
 from jax_cutensor.sparse._algorithms import kernels as block_kernels
 from jax_cutensor.sparse._algorithms.launches import OperatorPlan, ProductPlan, SumPlan
-from jax_cutensor.sparse._blocks import matching
-from jax_cutensor.sparse._blocks.matching import Term
 from jax_cutensor.sparse._blocks.problems import SparsePair
-from tests.helpers import CARDS, assert_close, forget, has_cuda_graph, widen
-from tests.test_attributes import assert_refused, replay  # noqa: F401
-from tests.test_sparse import assert_alike, tensors
+from tests.helpers import CARDS, assert_close, forget, has_cuda_graph
+from tests.sparse.blocks import (
+    COMPLEX,
+    REAL,
+    assert_alike,
+    check,
+    plans_of,
+    problem_of,
+    random_pair,
+    tensors,
+    to_numpy,
+)
 
 OPERATORS, SUMS, PRODUCTS = block_kernels.KERNELS
 each_kernel = pytest.mark.parametrize(
     "kernel", block_kernels.KERNELS, ids=["operators", "sums", "products"]
 )
-REAL, COMPLEX = "float64", "complex128"
 
 
 def on(card):
     return Target(Options(), CARDS[card], knows_hardware=True)
-
-
-def problem_of(subscripts, operands, dtype=REAL):
-    *inputs, output = re.split(",|->", subscripts)
-    terms = tuple(map(Term, inputs, (x._structure for x in operands)))
-    terms = (*terms, matching.infer(terms, output))
-    dtypes = [*(x.dtype for x in operands), np.dtype(dtype)]
-    dense = [
-        Tensor(t.modes, t.structure.shape, d)
-        for t, d in zip(terms, dtypes, strict=True)
-    ]
-    return SparsePair(Pair(*dense, "highest"), terms)
-
-
-def to_numpy(data, structure):
-    array, data = np.zeros(structure.shape, data.dtype), np.asarray(data)
-    edges = [np.cumsum([0, *extents]) for extents in structure.sections]
-    for index, key in enumerate(structure.coordinates):
-        place = tuple(slice(*e[i : i + 2]) for e, i in zip(edges, key, strict=True))
-        block = data[slice(*structure.offsets[index : index + 2])]
-        array[place] = block.reshape(structure.block_shapes[index])
-    return array
-
-
-def check(plan, problem, operands):
-    run = jax.jit(functools.partial(plan.emit, problem, name="checked"))
-    result = run(*(x.data for x in operands))
-    arrays = [widen(to_numpy(x.data, x._structure)) for x in operands]
-    expected = np.einsum(str(problem.dense.subscripts), *arrays, optimize=True)
-    if not problem.dense.out.is_complex:
-        expected = expected.real
-    tolerance = 1e-13 if problem.width == REAL else 1e-5
-    assert_close(to_numpy(result, problem.terms[2].structure), expected, tolerance)
-    np.testing.assert_array_equal(run(*(x.data for x in operands)), result)
-
-
-def random_pair(seed, dtypes=(REAL, REAL), modes="abcde"):
-    """Modes of every kind in any order, with empty sections and missing blocks."""
-    rng = np.random.default_rng(seed)
-    sections = {m: (*rng.choice([0, 1, 2, 5], 2), rng.integers(1, 4)) for m in modes}
-    terms = ["", "", ""]
-    for mode in sections:
-        for index in rng.permutation(3)[: rng.choice([2, 2, 2, 2, 3])]:
-            terms[index] += mode
-    subscripts = "{},{}->{}".format(*("".join(rng.permutation(list(t))) for t in terms))
-    density = 0.9 if min(map(len, terms[:2])) < 2 else 0.5
-    return subscripts, tensors(subscripts, seed, dtypes, density, sections)
-
-
-def plans_of(kernel, problem):
-    return list(kernel.plans(problem, Target.on([], Options()), all_tiles=True))
 
 
 @each_kernel
@@ -159,40 +113,6 @@ def test_gradients_of_mixed_operands_and_of_unused_blocks(kernels):
         return jax.grad(lambda *xs: (abs(function(*xs) + 1) ** 2).sum(), (0, 1))
 
     assert_alike("aij,jk->kai", gradient, *tensors("aij,jk", 3, [REAL, COMPLEX], 0.4))
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"lhs": np.ones(12)}, "do not add up"),
-        ({"rhs": np.ones(13, complex)}, "buffers of other types"),
-        ({"lhs_extents": np.int32([2, 2, 3])}, "lacks extents"),
-        ({"lhs_extents": np.int32([-2, -2, 3, 3])}, "empty or too large"),
-        ({"lhs_extents": np.int32([2**20] * 4)}, "empty or too large"),
-        ({"lhs_extents": np.int32([3, 3, 2, 2])}, "differ in their extents"),
-        ({"out_modes": np.int32([7, 8])}, "in only one tensor"),
-        ({"out_modes": np.int32([0, 0])}, "only one tensor|same mode twice"),
-        ({"products": np.int32([0, 0])}, "lacks a block"),
-        ({"products": np.int32([0, 2, 0])}, "out of range"),
-        ({"products": np.int32([0, 0, -3])}, "out of range"),
-        ({"order": np.int32([0, 0])}, "order lacks a block"),
-        ({"order": np.int32([1])}, "order lacks a block"),
-        ({"tiling": np.int32([0, 4, 0, 2, 128, 0])}, "tiling is out of range"),
-        ({"workspace_bytes": 255}, "workspace is too small"),
-    ],
-)
-def test_a_table_that_disagrees_with_its_buffers(
-    imitation,
-    replay,  # noqa: F811
-    changes,
-    message,
-):
-    blocks = {(0, 0): np.ones((2, 2)), (1, 1): np.ones((3, 3))}
-    x = BlockSparse.from_blocks([[2, 3], [2, 3]], blocks)
-    problem = problem_of("ij,jk->ik", [x, x])
-    plan = plans_of(SUMS, problem)[0]
-    recorded = replay(lambda: plan.emit(problem, x.data, x.data, ""))
-    assert_refused(imitation, recorded, changes, f"({message})")
 
 
 def test_a_table_is_freed_with_its_program(imitation):

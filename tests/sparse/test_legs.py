@@ -11,7 +11,7 @@ from jax import lax
 from jax_cutensor import contract, explain, ncon, sparse
 from jax_cutensor.sparse import BlockSparse, Leg
 from tests.helpers import assert_close, equations, random
-from tests.symmetric import MODULI, allowed, dense, draw_leg, draw_tensor
+from tests.sparse.symmetric import MODULI, allowed, dense, draw_leg, draw_tensor
 
 KEY = jax.random.key(0)
 BOND = Leg([-1, 0, 1], [2, 3, 2])

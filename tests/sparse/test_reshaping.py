@@ -7,7 +7,7 @@ import pytest
 from jax_cutensor import sparse
 from jax_cutensor.sparse import BlockSparse, Leg
 from tests.helpers import assert_close, random
-from tests.symmetric import MODULI, dense, draw_leg, draw_tensor
+from tests.sparse.symmetric import MODULI, dense, draw_leg, draw_tensor
 
 LEG = Leg([0, 1], [2, 1])
 ONE = np.eye(3)

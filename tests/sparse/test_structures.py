@@ -17,15 +17,8 @@ from jax_cutensor.sparse._algorithms import host
 from jax_cutensor.sparse._blocks import programs
 from jax_cutensor.sparse._blocks.structure import of_blocks
 from tests.helpers import assert_close, exporter
-from tests.symmetric import dense
-from tests.test_sparse import tensors
-from tests.test_sparse_kernels import (
-    COMPLEX,
-    REAL,
-    check,
-    problem_of,
-    random_pair,
-)
+from tests.sparse.blocks import COMPLEX, REAL, check, problem_of, random_pair, tensors
+from tests.sparse.symmetric import dense
 
 with_the_shim = pytest.mark.skipif(sys.platform != "linux", reason="it needs the shim")
 

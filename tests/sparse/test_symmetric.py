@@ -8,7 +8,7 @@ import pytest
 from jax_cutensor import sparse
 from jax_cutensor.sparse import BlockSparse, Leg
 from tests.helpers import assert_close, random
-from tests.symmetric import dense
+from tests.sparse.symmetric import dense
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 

@@ -51,7 +51,7 @@ def files(folder):
 def in_a_child(cached):
     return f"""
     import os, resource, signal
-    from tests.test_disk import {cached.__name__} as cached
+    from tests.tuning.test_disk import {cached.__name__} as cached
     assert cached(1, "whole") == "whole"
     """
 

@@ -3,7 +3,6 @@
 import json
 import shutil
 import types
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -16,7 +15,7 @@ from jax_cutensor._algorithms.cutensor.plan import Plan as CutensorPlan
 from jax_cutensor._algorithms.plans import UnavailableError
 from jax_cutensor._algorithms.tiled.plan import Plan
 from jax_cutensor._tuning import entries
-from tests.helpers import H200, abstract, forget, raising
+from tests.helpers import H200, ROOT, abstract, forget, raising
 
 
 def test_the_default_folder(monkeypatch, tmp_path):
@@ -38,7 +37,7 @@ def test_the_default_folder(monkeypatch, tmp_path):
 @pytest.fixture
 def stored(tuning_cache, monkeypatch):
     """A cache in each format for an H200, and a GPU that passes for that card."""
-    shutil.copytree(Path(__file__).parent / "stored" / "tuning", tuning_cache)
+    shutil.copytree(ROOT / "tests/stored/tuning", tuning_cache)
     client = types.SimpleNamespace(platform_version="cuda 13000")
     gpu = types.SimpleNamespace(
         device_kind="NVIDIA H200", platform="gpu", client=client, memory_stats=dict

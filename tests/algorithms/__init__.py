@@ -1,0 +1,1 @@
+"""Each way of running a dense pair, and what it makes of the hardware."""

@@ -1,0 +1,1 @@
+"""`contract` and the functions beside it: notation, types, options and errors."""

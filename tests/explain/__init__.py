@@ -1,0 +1,1 @@
+"""`explain`, of a contraction and of a whole function."""

@@ -1,0 +1,1 @@
+"""`svd`, `qr`, `eigh` and `funm`, with their derivatives and solvers."""

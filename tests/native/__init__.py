@@ -1,0 +1,1 @@
+"""The shim, over the stand-in for NVIDIA's libraries."""

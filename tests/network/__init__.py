@@ -1,0 +1,1 @@
+"""Networks of many operands: parsing, paths, slices and exponents."""

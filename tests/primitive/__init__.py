@@ -1,0 +1,1 @@
+"""The primitive under JAX's transformations, lowering, sharding and export."""

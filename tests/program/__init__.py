@@ -1,0 +1,1 @@
+"""`accelerate`, `accelerating` and their rewriting rules."""

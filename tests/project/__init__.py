@@ -1,0 +1,1 @@
+"""The manual, the examples, the installation and the layout of the package."""

@@ -1,0 +1,1 @@
+"""Block-sparse, symmetric and fermionic tensors."""

@@ -1,0 +1,1 @@
+"""The choice among the algorithms, by rule and by measurement, and its cache."""
