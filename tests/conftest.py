@@ -2,6 +2,7 @@ import concurrent.futures
 import contextlib
 import gc
 import os
+import shutil
 import sys
 
 # Child processes, and pytest-xdist's workers, share the GPU with this one.
@@ -10,6 +11,14 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Importing quimb would compile functions that no test here calls.
 os.environ.setdefault("NUMBA_DISABLE_JIT", "1")
+# Most of the time would go to optimising CPU programs that run only once. The first of
+# these flags would reach a GPU's programs too.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters",
+    )
 
 import hypothesis
 import jax
@@ -17,10 +26,11 @@ import pytest
 
 import jax_cutensor
 from jax_cutensor import _shim
+from jax_cutensor._algorithms import target
 from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._errors import warn_once
-from tests import stand_in
-from tests.helpers import FAMILIES, favouring
+from tests import covering, stand_in
+from tests.helpers import FAMILIES, H200, favouring
 
 stand_in.share_builds()
 jax.config.update("jax_enable_x64", True)
@@ -46,6 +56,11 @@ def pytest_addoption(parser):
         help="fail the tests that need a GPU, if there is none",
     )
     parser.addoption(
+        "--all-cases",
+        action="store_true",
+        help="run every case of the tests marked `covering`, as a GPU does",
+    )
+    parser.addoption(
         "--kernel-seeds",
         type=int,
         default=60,
@@ -59,6 +74,14 @@ def pytest_report_header():
     return (
         f"jax {jax.__version__} with no GPU: route='cutensor' runs on a host stand-in"
     )
+
+
+@pytest.hookimpl(trylast=True)  # So that it chooses among what `-k` and `-m` leave.
+def pytest_collection_modifyitems(config, items):
+    if not (_shim.local_gpu() or config.getoption("--all-cases")):
+        spared = covering.spared(items)
+        config.hook.pytest_deselected(items=[x for x in items if x in spared])
+        items[:] = [x for x in items if x not in spared]
 
 
 def pytest_collection_finish():
@@ -123,6 +146,25 @@ def kernels(gpu):
 
 
 @pytest.fixture
+def no_gpu(monkeypatch):
+    """Hides any GPU, so that the rules choose for the nominal one."""
+    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+
+
+@pytest.fixture
+def h200(imitation, monkeypatch):
+    """The stand-in, with an H200's properties."""
+    monkeypatch.setattr(_shim, "properties", lambda _: H200)
+    return imitation
+
+
+@pytest.fixture
+def nothing_modest(monkeypatch):
+    """Lets small pairs stand for those that are large enough to be tuned."""
+    monkeypatch.setattr(target, "MODEST_MS", 0)
+
+
+@pytest.fixture
 def quick_compiles():
     """Spares a CPU the optimising of programs that compile for longer than they run."""
     jax.config.update("jax_disable_most_optimizations", not _shim.local_gpu())
@@ -154,7 +196,11 @@ def _on_route(request):
             yield name
 
 
-@pytest.fixture(params=["auto", "cutensor", *FAMILIES])
+# Both families of kernels reach JAX through the same custom call.
+_TILED = pytest.param("tiled", marks=pytest.mark.any_jax)
+
+
+@pytest.fixture(params=["auto", "cutensor", "direct", _TILED])
 def route(request):
     """Runs the test under `auto`, and with cuTENSOR or a family of kernels forced."""
     yield from _on_route(request)

@@ -92,7 +92,7 @@ STORES = {
 
 @on_kernels
 @pytest.mark.parametrize("store", STORES)
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_overlapping_tiles_add_once(store):
     dtype, out, tile, workers, fields = STORES[store]
     pair = pair_of(f"zabk,zkn->{out}", RAGGED, dtype)
@@ -120,7 +120,7 @@ def test_the_direct_kernels_add(subscripts, extents, dtype, chunks):
 
 
 @on_kernels
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_random_tilings_add_in_place(rare_seed):
     rng = random.Random(rare_seed)
     pair = draw_pair(rng)

@@ -22,12 +22,11 @@ from tests.helpers import (
     output_of,
 )
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.any_jax]
 
 
 @pytest.fixture(autouse=True)
-def _as_in_a_new_process(monkeypatch):
-    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+def _as_in_a_new_process(no_gpu):
     compiler._image.cache_clear()
     yield
     compiler._image.cache_clear()

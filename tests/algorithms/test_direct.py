@@ -23,7 +23,7 @@ from tests.helpers import (
     reference,
 )
 
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.any_jax]
 on_direct = pytest.mark.parametrize("route", ["direct"], indirect=True)
 
 

@@ -29,6 +29,8 @@ from tests.helpers import (
     with_gradients,
 )
 
+pytestmark = pytest.mark.any_jax
+
 EXTENTS = {"m": 9, "n": 4, "k": 5, "l": 3, "b": 3}
 LAYOUTS = ["mk,kn->mn", "km,nk->mn", "mk,nk->nm", "bkm,bkn->bmn", "kmbl,lnkb->nbm"]
 CALL = f"@{_shim.EMULATED_CALL_TARGET}"
@@ -109,9 +111,8 @@ def test_a_call_that_disagrees_with_its_buffers(imitation, shapes, changes, mess
 
 
 @pytest.fixture
-def competing(imitation, monkeypatch):
+def competing(imitation, nothing_modest, monkeypatch):
     """Small matrices stand for large ones, on which emulation takes 1 ms."""
-    monkeypatch.setattr(target, "MODEST_MS", 0)
     monkeypatch.setattr(emulation, "_SHORTEST_SIDE", 1)
     monkeypatch.setattr(emulation, "_least_ms", lambda *_: 0.0)
     set_race(monkeypatch, 2.0)

@@ -33,14 +33,15 @@ from tests.helpers import (
     tilings,
 )
 
+pytestmark = pytest.mark.any_jax
+
 FAST_FLOAT64 = {"A100", "H100", "B200"}
 each_card = pytest.mark.parametrize("card", CARDS)
 
 
 @pytest.fixture
-def step(monkeypatch, card):
+def step(no_gpu, monkeypatch, card):
     """What `explain` says that the rules would do on the card."""
-    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
     monkeypatch.setattr(_hardware, "NOMINAL", CARDS[card])
 
     def explained(subscripts, shapes, dtype):

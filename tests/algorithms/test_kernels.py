@@ -24,7 +24,7 @@ from tests.helpers import (
     reference,
 )
 
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.any_jax]
 each_family = pytest.mark.parametrize("route", FAMILIES, indirect=True)
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_cutensor import _shim, contract, explain, options
+from jax_cutensor import contract, explain, options
 from jax_cutensor._algorithms import bench, real_product
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._options import current_options
@@ -24,6 +24,8 @@ from tests.helpers import (
     widen,
     with_gradients,
 )
+
+pytestmark = pytest.mark.any_jax
 
 EXTENTS = {"m": 9, "n": 4, "k": 5, "l": 2, "b": 3}
 LAYOUTS = ["mk,kn->mn", "km,nk->nm", "nk,km->mn", "bmk,bkn->bmn", "kmbl,lnkb->nbm"]
@@ -142,8 +144,7 @@ def test_a_preset_serves_complex_operands(imitation, route, preset):
 
 
 @pytest.mark.parametrize("route", ["cutensor", "kernel", "xla"])
-def test_other_routes_and_a_cpu_take_a_preset_for_full_precision(monkeypatch, route):
-    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+def test_other_routes_and_a_cpu_take_a_preset_for_full_precision(no_gpu, route):
     with options(route=route):
         (step,) = explain("ij,jk", *LARGE, precision="BF16_BF16_F32").steps
     assert step.arithmetic == "float32"

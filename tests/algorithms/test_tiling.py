@@ -14,6 +14,8 @@ from jax_cutensor._algorithms.tiled.layout import Layout
 from jax_cutensor._hardware import NOMINAL
 from tests.helpers import H200, best_plan, canonical_pair, tilings
 
+pytestmark = pytest.mark.any_jax
+
 CASES = [
     each
     for path in sorted(Path(case.__file__).with_name("cases").glob("*.json"))

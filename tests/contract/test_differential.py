@@ -17,6 +17,8 @@ from tests.differential import cases, check, workers
 from tests.differential.cases import Case
 from tests.helpers import FAMILIES, ROOT
 
+pytestmark = pytest.mark.any_jax
+
 DRAWN = [cases.draw(0, index, allow_large=True) for index in range(1000)]
 SMALL = [case for case in DRAWN if not case.is_large]
 # Few pairs are thin enough for the direct kernels, so more of their cases are taken.

@@ -9,7 +9,11 @@ import pytest
 from jax_cutensor import contract, einsum
 from tests.helpers import assert_close, operands, primitives, random, reference
 
-pytestmark = pytest.mark.usefixtures("route")
+pytestmark = [
+    pytest.mark.usefixtures("route"),
+    pytest.mark.any_jax,
+    pytest.mark.covering(route=["auto"]),
+]
 
 EXPRESSIONS = [
     ("ij,jk->ik", [(2, 3), (3, 4)]),

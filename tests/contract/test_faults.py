@@ -26,7 +26,7 @@ from tests.helpers import (
     widen,
 )
 
-pytestmark = pytest.mark.usefixtures("route")
+pytestmark = [pytest.mark.usefixtures("route"), pytest.mark.any_jax]
 
 
 def relative_error(actual, expected):

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from jax_cutensor import contract, explain, options, sparse
-from jax_cutensor._algorithms import target
 from jax_cutensor._algorithms.direct import algorithm as direct
 from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._algorithms.tiled import algorithm as tiled
 from tests.helpers import assert_close, forget, operands, reference
+
+pytestmark = pytest.mark.any_jax
 
 HOSTILE = {
     "markup": ("<script>alert(1)</script>", "&lt;", '"><img src=x>'),
@@ -79,13 +80,12 @@ def test_letters_of_a_subclass_of_str():
 
 
 def test_not_even_letters_reach_a_kernel_or_the_cache(
-    imitation, monkeypatch, tuning_cache
+    imitation, nothing_modest, monkeypatch, tuning_cache
 ):
     variants, image = [], compiler.image
     monkeypatch.setattr(
         compiler, "image", lambda *xs: variants.append(xs[0]) or image(*xs)
     )
-    monkeypatch.setattr(target, "MODEST_MS", 0)
     monkeypatch.setattr(tiled, "_SHORTLIST", 1)
     monkeypatch.setattr(direct, "_NEAR_THE_FLOOR", float("inf"))
     for labels in ["αβγ", *HOSTILE.values()]:

@@ -102,6 +102,7 @@ def test_flax_linen(name, keywords):
     assert_served(ours.apply, plain.apply, variables, x)
 
 
+@pytest.mark.any_jax  # flax 0.12.12 cannot import nnx on JAX 0.12.2.
 def test_flax_nnx():
     nnx = pytest.importorskip("flax.nnx")
 

@@ -7,12 +7,15 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jax_cutensor import contract
 from jax_cutensor._pair import LONGEST_MODE, Pair, Tensor
 from tests.helpers import FLOATS, operands, random, reference, widen
+
+pytestmark = pytest.mark.any_jax
 
 
 @st.composite

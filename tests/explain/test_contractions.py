@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_cutensor import _shim, contract, explain, options
+from jax_cutensor import contract, explain, options
 from tests.helpers import abstract, custom_calls, kernel_calls
 
 APPLY = (
@@ -79,8 +79,7 @@ def test_it_agrees_with_the_lowering(request, name, calls):
     assert f"tensor<{step.workspace_bytes}xui8>" in calls(program)[0]
 
 
-def test_without_a_gpu_it_says_what_one_would_do(monkeypatch):
-    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+def test_without_a_gpu_it_says_what_one_would_do(no_gpu):
     (step,) = explain(*APPLY).steps
     assert (step.route, step.timings_ms) == ("xla", {})
     assert "the rules say kernel" in step.reason

@@ -37,8 +37,7 @@ MATRIX_MS = H100.memory_ms(8 * MATRIX.size)
 
 
 @pytest.fixture(autouse=True)
-def nominal_h100(monkeypatch):
-    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+def nominal_h100(no_gpu, monkeypatch):
     monkeypatch.setattr(_hardware, "NOMINAL", H100)
 
 

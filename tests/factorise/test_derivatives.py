@@ -142,7 +142,7 @@ def test_derivatives_are_modest_even_where_none_exists(values):
     assert all(abs(x).max() < 1e6 for x in jax.tree.leaves(results))
 
 
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_the_projected_matrix_stands_in_for_equal_eigenvalues():
     """The manual recommends this form, since a vector of values cannot turn."""
 
@@ -156,7 +156,7 @@ def test_the_projected_matrix_stands_in_for_equal_eigenvalues():
     check_to_second_order(to_second_order(loss), matrix, 3e-3, 1e-6)
 
 
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_a_cutoff_leaves_the_derivative_of_a_low_rank_matrix_s_truncation():
     def loss(matrix):
         u, s, vh = svd("ab->ax,xb", matrix, cutoff=0.01)

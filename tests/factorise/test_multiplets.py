@@ -91,7 +91,7 @@ def spectra(eps, rank):
     ],
     ids=str,
 )
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_svd_at_every_scale_of_gap(dtype, shape, rank, absorb):
     eps = np.finfo(dtype).eps
     absorbed = in_both_modes(lambda x: rebuilt(x, rank, absorb))
@@ -134,7 +134,7 @@ def exponential_s_changes(matrix, change):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_funm_and_eigh_at_every_scale_of_gap(dtype):
     def by_eigh(matrix):
         w, v = eigh("ab->ax", matrix)
@@ -164,7 +164,7 @@ def as_one_sector(matrix):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_nearly_equal_values_leave_a_basis_free_loss_exact(dtype):
     def of_sectors(matrix):
         u, _, vh = sparse.svd("ab->ax,xb", as_one_sector(matrix))
@@ -188,7 +188,7 @@ def test_nearly_equal_values_leave_a_basis_free_loss_exact(dtype):
         assert_close((*polars, zeros), (expected, expected, 0 * expected), 10 * gap)
 
 
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_a_loss_that_reads_one_of_two_close_vectors_keeps_its_large_gradient():
     def loss(matrix):
         return (svd("ab->ax,xb", matrix)[0][:, 1] @ np.arange(4.0)) ** 2
@@ -228,14 +228,14 @@ def test_equal_values_and_product_states(absorb):
             check(program(np.eye(5, 3) * diagonal), weights)
 
 
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_small_values_that_a_solver_finds_exactly():
     weights = np.array([[1.0, 0, 0], [0, 0, 1], [0, 0, 0]])
     for found in in_both_modes(rebuilt)(np.diag([1, 1e-20, 1e-21]), weights)[1:]:
         assert_close(found, weights)
 
 
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_a_unitary_on_the_bond_leaves_the_gradient_at_a_zero_alone():
     def loss(matrix):
         u, _, vh = svd("ab->ax,xb", matrix, absorb="right")
@@ -246,7 +246,7 @@ def test_a_unitary_on_the_bond_leaves_the_gradient_at_a_zero_alone():
 
 
 @pytest.mark.parametrize("absorb", ["left", "both"])
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_a_second_derivative_at_a_small_value_is_right_and_at_a_zero_is_nan(absorb):
     def loss(t, matrix):
         return jnp.sum((rebuilt(matrix + t * change, None, absorb) - 1) ** 2) / 2
@@ -257,7 +257,7 @@ def test_a_second_derivative_at_a_small_value_is_right_and_at_a_zero_is_nan(abso
     assert np.isnan(second(0.0, np.eye(3, 2) * [1, 0]))
 
 
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_funm_does_not_depend_on_the_unit_of_energy():
     def coherence(t, unit):
         matrix = unit * (np.diag([1, -1]) + t * np.array([[0, 1], [1, 0]]))
@@ -321,7 +321,7 @@ def test_the_slope_of_a_symmetric_gate_at_a_multiplet():
 
 
 @pytest.mark.parametrize("absorb", ["left", "both", (-0.5, -0.5)], ids=str)
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_absorbed_factors_to_second_order_at_multiplets(absorb):
     """A whole SVD's factors multiply to the matrix, or to its inverse's adjoint."""
     matrix = with_singular_values([2.0, 2, 1, 1, 1], (5, 5), "complex128")
@@ -362,7 +362,7 @@ def ising(coupling, chi, moves=100):
     return jnp.stack([jnp.log(ratio), (up - down) / (up + down)])
 
 
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_ctmrg_with_a_vector_of_values_has_onsager_s_and_yang_s_slopes():
     function = functools.partial(ising, chi=24)
     program = jax.jit(lambda k: (jax.jacfwd(function)(k), jax.jacrev(function)(k)))
@@ -402,7 +402,7 @@ def test_qr_s_second_derivative_is_nan_only_past_a_misplaced_dependent_column():
     assert np.isnan(second(1.0, ordered[:, ::-1]))
 
 
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_qr_of_a_singular_matrix_with_no_small_pivot():
     matrix, weights = np.eye(80) - np.triu(np.ones((80, 80)), 1), random((80, 80))
     matrix = isometry(80, 80, "float64", 0) @ matrix

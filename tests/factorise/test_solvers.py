@@ -45,7 +45,7 @@ thin_svd = functools.partial(jnp.linalg.svd, full_matrices=False)
     ],
     ids=str,
 )
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_each_solver_is_as_accurate_as_lapack(gpu, family, setting):
     stride = len(solvers.SETTINGS)
     with solvers.forcing(family):
@@ -160,7 +160,7 @@ def test_each_device_of_a_shard_map_solves_its_own_batch(imitation, family):
 
 
 @pytest.mark.parametrize("family", ["kernel", "products"])
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_sectors_are_solved_in_batches_and_keep_out_of_their_padding(gpu, family):
     legs = sparse.Leg([0, 1, 2], [3, 5, 2]), sparse.Leg([0, 1, 2], [4, 2, 2], -1)
     array = np.array(sparse.random(jax.random.key(0), legs).todense())

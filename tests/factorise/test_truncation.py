@@ -13,6 +13,8 @@ from jax_cutensor.sparse import Leg
 from tests.helpers import assert_close, random
 from tests.sparse.symmetric import dense, of_blocks
 
+pytestmark = pytest.mark.any_jax
+
 # Their squares sum to 100. The two 4s, and the three 1s, are in different sectors.
 SECTORS = [8.0, 4, 1 + 1e-9, 1], [4.0 - 1e-9, 1 - 1e-9, 1e-12, 0], [1e-3, 1e-3 / 2]
 

@@ -46,7 +46,7 @@ def rebuilt(matrix):
 
 
 @pytest.mark.parametrize("setting", range(4))
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_every_kind_of_spectrum_agrees_with_lapack_and_finite_differences(setting):
     stride = len(checking.SETTINGS)
     seeds = range(setting, stride * len(drawing.SPECTRA), stride)
@@ -220,7 +220,7 @@ def test_empty_tensors_have_empty_bonds():
     assert shapes(eigh, "ab->ax", np.ones((0, 0))) == [(0,), (0, 0)]
 
 
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_the_gauge_does_not_depend_on_rounding():
     """The matrix has multiplets, one across the cut, and vectors with tied entries."""
     half = with_eigenvalues(np.array([5.0, 5, -4, -4, 3, 3, 3, 1]), "complex128")
@@ -238,7 +238,7 @@ def test_the_gauge_does_not_depend_on_rounding():
     assert_close(pivots, abs(pivots))
 
 
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_iterating_gives_the_full_factorisation_s_gauge_and_repeats():
     matrix = square(np.ceil(PLACES / 4) ** -3)
     u, s, vh = svd("ab->ax,xb", matrix)
@@ -246,7 +246,7 @@ def test_iterating_gives_the_full_factorisation_s_gauge_and_repeats():
     assert_close(truncated(matrix), truncated(matrix), 0)
 
 
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_a_falling_spectrum_is_iterated_and_a_flat_one_is_soon_given_up():
     @jax.jit
     def run(matrix):
@@ -273,7 +273,7 @@ def test_a_solver_s_drift_is_polished_away():
     assert_close((u * s) @ v.T, matrix, 2e-14)
 
 
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_eigh_is_iterated_too():
     places = np.arange(1.0, 1025)
     matrix = np.diag((-1) ** places * places**-3)

@@ -20,6 +20,8 @@ from tests.helpers import (
 )
 from tests.sparse.blocks import plans_of, problem_of
 
+pytestmark = pytest.mark.any_jax
+
 # The places of some words in a tiled kernel's geometry, and in a direct kernel's.
 AXIS_COUNT = 6
 CHUNKS, MODE_COUNT, EXTENT, STRIDES, FIRST_INDEX, SECOND_INDEX = 1, 2, 3, 6, 75, 171

@@ -19,6 +19,8 @@ from jax_cutensor.sparse._blocks.problems import SparsePair
 from jax_cutensor.sparse._blocks.structure import of_blocks
 from tests.helpers import ROOT, assert_close, best_plan, direct_plans, operands
 
+pytestmark = pytest.mark.any_jax
+
 # They return no status, or only put one into words.
 INFALLIBLE = {
     "cutensorGetVersion",

@@ -21,6 +21,8 @@ from tests.helpers import (
     reference,
 )
 
+pytestmark = pytest.mark.any_jax
+
 SWEEP_FLOPS, SWEEP_BYTES = 4.5e8, 64 * 64 * 5 * 2 * 4
 
 

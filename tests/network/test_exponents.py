@@ -11,6 +11,8 @@ import pytest
 from jax_cutensor import contract, explain, ncon
 from tests.helpers import assert_close, operands, reference, widen
 
+pytestmark = pytest.mark.any_jax
+
 stripped = functools.partial(contract, strip_exponent=True)
 TRIANGLE, SHAPES = "ab,bc,ca->", [(7, 5), (5, 11), (11, 7)]
 LIMITS = pytest.mark.parametrize("limit", [None, 100])

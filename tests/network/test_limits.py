@@ -24,6 +24,8 @@ from tests.helpers import (
     operands,
 )
 
+pytestmark = pytest.mark.any_jax
+
 
 def ring(count):
     """The trace of a product of matrices."""

@@ -7,6 +7,8 @@ import pytest
 from jax_cutensor import ncon
 from tests.helpers import assert_close, equations, operands, primitives, reference
 
+pytestmark = pytest.mark.any_jax
+
 
 @pytest.mark.parametrize(
     ("subscripts", "shapes", "labels"),

@@ -9,6 +9,8 @@ import pytest
 from jax_cutensor import explain
 from tests.helpers import abstract
 
+pytestmark = pytest.mark.any_jax
+
 TERMS_PER_ELEMENT = 112  # As the manual defines a path's cost.
 
 

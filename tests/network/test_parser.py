@@ -5,11 +5,14 @@ import traceback
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_cutensor import contract
 from tests.helpers import assert_close, operands
+
+pytestmark = pytest.mark.any_jax
 
 NOISE = [*"ab,.-> é1_\t\n\0'{%", "...", "->", ""]
 MOSTLY_NOT = st.sampled_from([False] * 7 + [True])

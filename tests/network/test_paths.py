@@ -12,6 +12,8 @@ from jax_cutensor import contract, explain
 from jax_cutensor._network import cuquantum, parsing, schedule
 from tests.helpers import abstract, assert_close, operands, output_of
 
+pytestmark = pytest.mark.any_jax
+
 LATTICE, SHAPES = square_lattice(3, 4)
 
 

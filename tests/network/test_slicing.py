@@ -39,7 +39,7 @@ def random_network(seed):
 
 
 @pytest.mark.parametrize("seed", range(25))
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_random_networks_in_slices_with_their_gradients(seed, monkeypatch):
     monkeypatch.setattr("jax_cutensor._network.ordering._LARGE", 0)
     monkeypatch.setattr("jax_cutensor._network.ordering._SHORT_SIDE", seed % 3)
@@ -196,7 +196,7 @@ def test_slices_of_explicitly_sharded_operands(limit):
     assert_close(result, reference("ab,bc,cd,de->ae", *arrays))
 
 
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_a_limit_that_cannot_be_met_names_the_least_that_can():
     subscripts, shapes = square_lattice(8, 8)
     types = [abstract(shape) for shape in shapes]

@@ -171,7 +171,9 @@ FOR_FOUR_GPUS = """
 )
 def test_compiled_for_four_gpus_the_call_has_local_shapes():
     environment = {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
-    programs = json.loads(output_of(PRELUDE + FOR_FOUR_GPUS, **environment))
+    programs = json.loads(
+        output_of(PRELUDE + FOR_FOUR_GPUS, XLA_FLAGS="", **environment)
+    )
     assert len(programs) == 3
     for program in programs:
         (call,) = [x for x in program.splitlines() if '"jax_cutensor_contract"' in x]

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from jax_cutensor import _shim, accelerate, contract, dot_general, tensordot
+from jax_cutensor import accelerate, contract, dot_general, tensordot
 from tests.helpers import CONJUGATIONS, abstract, cuda_program, with_gradients
+
+pytestmark = pytest.mark.usefixtures("no_gpu")
 
 EXTENTS = {"i": 3, "j": 4, "k": 5, "l": 6, "m": 8, "b": 7, "c": 9}
 PAIRS = [
@@ -23,11 +25,6 @@ PAIRS = [
     "ij,j->i",
     "ib,bk->kib",
 ]
-
-
-@pytest.fixture(autouse=True)
-def _left_to_xla(monkeypatch):
-    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
 
 
 class View(NamedTuple):

@@ -13,7 +13,7 @@ from jax.test_util import check_grads
 from jax_cutensor import contract, contractions_saveable
 from tests.helpers import CONJUGATIONS, assert_close, operands, primitives, random
 
-pytestmark = pytest.mark.usefixtures("route")
+pytestmark = [pytest.mark.usefixtures("route"), pytest.mark.covering(route=["auto"])]
 
 
 def assert_same_as_jnp(program, *arguments):

@@ -173,7 +173,7 @@ def test_each_call_takes_the_options_in_force():
             with options(route="kernel"):
                 return square(x)
 
-    pairs = [e for e in equations(f, X) if e.primitive is contract_p]
+    pairs = [e for e in equations(f, X) if e.primitive.name == PAIR]
     assert [pair.params["options"].route for pair in pairs] == ["xla", "kernel"]
 
 

@@ -11,6 +11,8 @@ from jax_cutensor import accelerate
 from tests.helpers import merged_away, random
 from tests.random_programs.extremes import check as check_extreme_program
 
+pytestmark = pytest.mark.any_jax
+
 QUBITS = 19
 EYE = np.eye(2, dtype="float32")
 REST = random((2 ** (QUBITS - 1),)) / np.linalg.norm(random((2 ** (QUBITS - 1),)))

@@ -8,9 +8,9 @@ from jax import lax
 
 from jax_cutensor import accelerate, contract, contractions_saveable, options
 from jax_cutensor._algorithms.kernels import compiler
-from jax_cutensor._primitive.adding import contract_add_p
 from jax_cutensor._program.rules import sums
 from tests.helpers import (
+    PAIR,
     abstract,
     assert_close,
     cuda_program,
@@ -21,6 +21,7 @@ from tests.helpers import (
 )
 
 on_cutensor = pytest.mark.usefixtures("cutensor")
+ADDING = f"{PAIR}_add"
 STATE, GATE = (5, 4, 16), (4, 4)
 
 
@@ -35,7 +36,7 @@ def apply(x, gate):
 
 def additions(function, *arrays):
     found = equations(accelerate(function), *arrays)
-    return [e.params["addition"] for e in found if e.primitive is contract_add_p]
+    return [e.params["addition"] for e in found if e.primitive.name == ADDING]
 
 
 def calls(program):
@@ -280,7 +281,7 @@ def test_checkpoint(policy, count):
     arrays = program_arrays("float64")[:3]
     gradient = jax.grad(jax.checkpoint(loss(accelerate(function)), policy=policy), 2)
     found = equations(gradient, *arrays)
-    assert sum(e.primitive is contract_add_p for e in found) == count
+    assert sum(e.primitive.name == ADDING for e in found) == count
     assert_close(gradient(*arrays), jax.grad(loss(function), 2)(*arrays))
 
 
@@ -317,7 +318,7 @@ def test_a_sum_that_is_sharded_only_after_it_is_fused():
     arrays = operands([(4, 4, 8), (4, 4, 8), GATE])
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("x",))
     traced = jax.make_jaxpr(accelerate(function))(*arrays)
-    assert contract_add_p.name in str(traced)
+    assert ADDING in str(traced)
     sharding = jax.NamedSharding(mesh, jax.P("x"))
     run = jax.jit(jax.extend.core.jaxpr_as_fun(traced), out_shardings=sharding)
     assert_close(run(*arrays), function(*arrays))

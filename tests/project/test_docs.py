@@ -3,7 +3,7 @@ import re
 import pytest
 
 from jax_cutensor import accelerate, contract, explain
-from jax_cutensor._algorithms import bench, target, xla
+from jax_cutensor._algorithms import bench, xla
 from jax_cutensor._primitive import placement
 from jax_cutensor._program import rules
 from tests.helpers import (
@@ -95,12 +95,13 @@ def test_the_readme_lists_every_page():
     assert sorted([*listed, *wrappers]) == [page.name for page in PAGES[1:]]
 
 
-def test_the_manual_s_new_algorithm_needs_only_to_be_registered(imitation, monkeypatch):
+def test_the_manual_s_new_algorithm_needs_only_to_be_registered(
+    imitation, nothing_modest, monkeypatch
+):
     page = (ROOT / "docs" / "contributing.md").read_text()
     names = {"__name__": __name__}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     monkeypatch.setattr(placement, "DENSE", (names["SplitSum"](), *placement.DENSE))
-    monkeypatch.setattr(target, "MODEST_MS", 0)
     monkeypatch.setattr(
         bench, "_race", lambda *xs: [1.0 + 8 * (p == xla.Plan()) for p in xs[2]]
     )

@@ -11,6 +11,8 @@ from examples import ctmrg, dmrg, fermions, hubbard, ipeps, ising, qaoa, tebd
 from jax_cutensor import sparse
 from tests.helpers import primitives
 
+pytestmark = pytest.mark.any_jax
+
 # The stand-in for cuTENSOR is too slow for the full sizes.
 FULL_SIZE = pytest.mark.parametrize(
     "route", ["auto", pytest.param("cutensor", marks=pytest.mark.gpu)], indirect=True

@@ -31,6 +31,8 @@ from tests.helpers import (
     run_python,
 )
 
+pytestmark = pytest.mark.any_jax
+
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 

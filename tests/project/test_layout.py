@@ -9,6 +9,8 @@ import pytest
 
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.any_jax
+
 # Each imports only from those after it, and from the modules beside them.
 FOLDERS = [
     "_api",

@@ -25,6 +25,8 @@ from tests.helpers import (
 )
 from tests.sparse.blocks import assert_alike, both, tensors
 
+pytestmark = pytest.mark.any_jax
+
 
 def with_derivatives(function):
     """Its value, a gradient, and second derivatives in forward and reverse mode."""
@@ -79,9 +81,8 @@ def test_random_structures_in_sectors(without_tables, seed, monkeypatch):
     check_random_structures(seed)
 
 
-def test_large_blocks_are_joined_into_a_product_for_each_sector(monkeypatch):
+def test_large_blocks_are_joined_into_a_product_for_each_sector(no_gpu):
     # What is large depends on the card, so the choice is made for the nominal one.
-    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
 
     def program(extent, **settings):
         keys = sparse.allowed_blocks([(0, 1)] * 3, [1, 1, 1], modulus=2)

@@ -247,7 +247,7 @@ def spectra(rng, shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_sectors_of_any_shape_rank_and_scale(device, dtype):
     is_real_gpu = jax.default_backend() == "gpu" and not jax.default_device.value
     shapes = [(1, 1), (3, 19), (18, 10)] + [(130, 77), (300, 512)] * is_real_gpu

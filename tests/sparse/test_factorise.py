@@ -124,7 +124,7 @@ def low_rank(height, width, rank, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_padding_never_leaks_into_the_vectors_of_zero_values(dtype):
     shapes = [(9, 5, 2), (5, 9, 1), (7, 7, 0), (30, 31, 12), (31, 28, 20), (32, 32, 3)]
     tensor = of_blocks(*(low_rank(*shape, dtype) for shape in shapes))
@@ -159,7 +159,7 @@ def test_vectors_that_a_solver_leaves_in_the_padding_are_replaced():
 
 
 @pytest.mark.parametrize("name", ["svd", "eigh"])
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_the_vectors_of_zero_values_stay_orthogonal_to_the_others(name):
     """Each sector has one zero value, so its vector has a true derivative."""
     roots = [random((n, n - 1), seed=n) for n in range(2, 9)]
@@ -245,7 +245,7 @@ def test_absorbing_is_weighing_each_factor(absorb):
 
 
 @pytest.mark.parametrize("absorb", ["right", "both"])
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_absorbed_factors_follow_any_change_at_equal_and_zero_values(absorb):
     tensor = of_blocks(np.eye(3, 5), np.zeros((4, 2)), np.diag([1.0, 0, 0]))
     change = jax.tree.map(lambda x: random(x.shape), tensor)
@@ -379,7 +379,7 @@ def test_the_derivatives_of_qr_under_vmap():
 
 @pytest.mark.parametrize("is_staged", [False, True])
 @pytest.mark.parametrize("name", ["svd", "eigh"])
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_a_small_gap_across_the_cut_keeps_its_derivative(name, is_staged):
     """Two kept values this close would count as equal."""
     basis = np.linalg.qr(random((4, 4)))[0]
@@ -403,7 +403,7 @@ def test_a_small_gap_across_the_cut_keeps_its_derivative(name, is_staged):
 
 
 @pytest.mark.parametrize("shape", [(9, 5), (5, 9), (40, 5)])
-@pytest.mark.numerical
+@pytest.mark.any_jax
 def test_q_r_follows_a_change_of_a_sector_of_low_rank(shape):
     matrix = random((shape[0], 3)) @ random((3, shape[1]), seed=1)
     matrix[:, 1] = matrix[:, 0]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 
-from jax_cutensor import _shim, ncon, options, sparse
+from jax_cutensor import ncon, options, sparse
 from jax_cutensor.sparse import Leg
 from jax_cutensor.sparse._algorithms import kernels
 from jax_cutensor.sparse._blocks.problems import SparsePair
@@ -17,6 +17,8 @@ from tests.helpers import assert_close, random
 from tests.sparse import jordan_wigner
 from tests.sparse.blocks import as_array, plans_of, problem_of
 from tests.sparse.symmetric import dense, draw_tensor
+
+pytestmark = pytest.mark.any_jax
 
 MODE = Leg([0, 1], [1, 1], fermionic=True)
 # The charges of a leg, the modulus, and which parts are fermionic.
@@ -106,9 +108,7 @@ def test_random_networks_in_every_order(seed):
 
 @pytest.mark.parametrize("route", ["kernel", "cutensor", "xla"])
 @pytest.mark.parametrize("seed", [0, 2])
-def test_every_route_under_jit_and_vmap_to_second_order(request, route, seed):
-    if not _shim.local_gpu():
-        request.getfixturevalue("imitation")
+def test_every_route_under_jit_and_vmap_to_second_order(gpu, route, seed):
     rng = np.random.default_rng(seed)
     a, b, c, d = (draw_leg(rng, 0) for _ in range(4))
     lhs = with_legs(rng, [a, b, c], True)

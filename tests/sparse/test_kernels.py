@@ -33,6 +33,8 @@ from tests.sparse.blocks import (
     to_numpy,
 )
 
+pytestmark = pytest.mark.any_jax
+
 OPERATORS, SUMS, PRODUCTS = block_kernels.KERNELS
 each_kernel = pytest.mark.parametrize(
     "kernel", block_kernels.KERNELS, ids=["operators", "sums", "products"]

@@ -9,6 +9,8 @@ from jax_cutensor.sparse import BlockSparse, Leg
 from tests.helpers import assert_close, random
 from tests.sparse.symmetric import MODULI, dense, draw_leg, draw_tensor
 
+pytestmark = pytest.mark.any_jax
+
 LEG = Leg([0, 1], [2, 1])
 ONE = np.eye(3)
 

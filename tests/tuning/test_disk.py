@@ -20,7 +20,7 @@ from jax_cutensor._tuning import store
 from jax_cutensor._tuning.records import Record
 from tests.helpers import canonical_pair, linux_only, output_of, run_python
 
-pytestmark = linux_only
+pytestmark = [linux_only, pytest.mark.any_jax]
 
 
 def tuned(key, text):

@@ -9,7 +9,7 @@ import pytest
 from jax.experimental import compute_on
 
 from jax_cutensor import _compat, _shim, contract, explain, options
-from jax_cutensor._algorithms import bench, target
+from jax_cutensor._algorithms import bench
 from jax_cutensor._algorithms.cutensor.algorithm import Cutensor
 from jax_cutensor._algorithms.direct import algorithm as direct
 from jax_cutensor._algorithms.kernels import compiler
@@ -18,7 +18,6 @@ from jax_cutensor._algorithms.tiled import algorithm as tiled
 from jax_cutensor._algorithms.tiled.plan import Plan
 from jax_cutensor._hardware import Hardware
 from tests.helpers import (
-    H200,
     abstract,
     assert_close,
     forget,
@@ -37,9 +36,8 @@ BATCHES = [abstract((4, 4, 10**7))] * 2
 
 
 @pytest.fixture
-def measuring(imitation, monkeypatch):
+def measuring(imitation, nothing_modest, monkeypatch):
     """Small pairs stand for large ones, on which any kernel takes 0.5 ms."""
-    monkeypatch.setattr(target, "MODEST_MS", 0)
     monkeypatch.setattr(tiled, "_HOPELESS", float("inf"))
     monkeypatch.setattr(tiled, "_SHORTLIST", 2)
     monkeypatch.setattr(direct, "_NEAR_THE_FLOOR", float("inf"))
@@ -278,8 +276,7 @@ def test_later_pairs_are_compiled_while_the_first_is_tuned(tuning, monkeypatch, 
         ("akic,kjcb->ijab", [(90,) * 4] * 2, "float64", "xla", "only a measurement"),
     ],
 )
-def test_the_rules(imitation, monkeypatch, subscripts, shapes, dtype, route, reason):
-    monkeypatch.setattr(_shim, "properties", lambda gpu: H200)
+def test_the_rules(h200, monkeypatch, subscripts, shapes, dtype, route, reason):
     with options(autotune=False):
         (step,) = explain(subscripts, *(abstract(s, dtype) for s in shapes)).steps
     assert step.route == route
@@ -342,26 +339,22 @@ def test_a_matrix_vector_product_is_measured_only_if_its_sum_is_scattered(
 
 @pytest.mark.parametrize(("side", "route"), [(512, "kernel"), (16, "xla")])
 def test_a_modest_gate_gets_a_kernel_unmeasured_and_a_small_one_xla(
-    imitation, tuning_cache, monkeypatch, side, route
+    h200, tuning_cache, side, route
 ):
-    monkeypatch.setattr(_shim, "properties", lambda gpu: H200)
     types = abstract((side, 2, side), "complex64"), abstract((2, 2), "complex64")
-    before = imitation.KernelsRun(), imitation.PlansMade()
+    before = h200.KernelsRun(), h200.PlansMade()
     (step,) = explain(SUBSCRIPTS, *types).steps
     program = jax.jit(functools.partial(contract, SUBSCRIPTS)).lower(*types).as_text()
     assert (step.route, step.timings_ms) == (route, {})
     assert ("it is small" in step.reason) == (route == "xla")
     assert len(kernel_calls(program)) == (route == "kernel")
-    assert (imitation.KernelsRun(), imitation.PlansMade()) == before
+    assert (h200.KernelsRun(), h200.PlansMade()) == before
     assert not list(tuning_cache.rglob("*.json"))
 
 
 @pytest.mark.parametrize("devices", [1, 4])
 @pytest.mark.parametrize(("trips", "calls"), [(1, 0), (10, 1)])
-def test_a_slight_gain_repays_a_custom_call_only_in_a_loop(
-    imitation, monkeypatch, trips, calls, devices
-):
-    monkeypatch.setattr(_shim, "properties", lambda gpu: H200)
+def test_a_slight_gain_repays_a_custom_call_only_in_a_loop(h200, trips, calls, devices):
 
     def evolve(state, gate):
         def step(x, _):
@@ -377,8 +370,7 @@ def test_a_slight_gain_repays_a_custom_call_only_in_a_loop(
     assert len(kernel_calls(program)) == calls
 
 
-def test_a_pair_that_is_computed_on_the_host_gets_no_kernel(imitation, monkeypatch):
-    monkeypatch.setattr(_shim, "properties", lambda gpu: H200)
+def test_a_pair_that_is_computed_on_the_host_gets_no_kernel(h200):
     gate = functools.partial(contract, SUBSCRIPTS)
     try:
         on_the_host = compute_on.compute_on("device_host")(jax.jit(gate))

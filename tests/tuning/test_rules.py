@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from jax_cutensor import _shim, contract, explain
+from jax_cutensor import contract, explain
 from jax_cutensor._algorithms.direct import algorithm as direct
 from jax_cutensor._algorithms.plans import RefusedError
 from jax_cutensor._algorithms.tiled import algorithm as tiled
@@ -60,8 +60,7 @@ SHUFFLED = "abcdefghijklmnopqrst,Xk->tXrpnljhfdbsqomigeca"
         ("akic,kjcb->ijab", [(90,) * 4] * 2, "float64", "xla", "only a measurement"),
     ],
 )
-def test_auto(subscripts, shapes, dtype, route, reason, monkeypatch):
-    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+def test_auto(subscripts, shapes, dtype, route, reason, no_gpu, monkeypatch):
     monkeypatch.setattr(direct, "ranked", lambda *_: [])
     monkeypatch.setattr(
         tiled, "candidates", raising(RefusedError("there are no kernels"))
@@ -79,8 +78,7 @@ def test_auto(subscripts, shapes, dtype, route, reason, monkeypatch):
 @pytest.mark.parametrize(
     "shapes", [[(3, 4, 5, 6), (6, 5, 7)], [(300, 400, 5, 60), (60, 5, 7)]]
 )
-def test_only_large_pairs_are_reshaped_for_xla(shapes, monkeypatch):
-    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+def test_only_large_pairs_are_reshaped_for_xla(shapes, no_gpu):
     program = cuda_program(
         functools.partial(contract, "abcd,dce->abe"), *map(abstract, shapes)
     )
@@ -88,8 +86,7 @@ def test_only_large_pairs_are_reshaped_for_xla(shapes, monkeypatch):
     assert ("reshape" in program) == (shapes[0][0] > 3)
 
 
-def test_xla_sums_in_the_order_of_the_larger_operand(monkeypatch):
-    monkeypatch.setattr(_shim, "local_gpu", lambda: None)
+def test_xla_sums_in_the_order_of_the_larger_operand(no_gpu):
     operands = abstract((60, 50, 7)), abstract((40_000, 50, 60))
     program = cuda_program(functools.partial(contract, "dce,acd->ae"), *operands)
     assert "contracting_dims = [1, 2] x [1, 0]" in program

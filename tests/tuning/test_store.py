@@ -17,6 +17,8 @@ from jax_cutensor._algorithms.tiled.plan import Plan
 from jax_cutensor._tuning import entries
 from tests.helpers import H200, ROOT, abstract, forget, raising
 
+pytestmark = pytest.mark.any_jax
+
 
 def test_the_default_folder(monkeypatch, tmp_path):
     monkeypatch.delenv("JAX_CUTENSOR_CACHE_DIR")

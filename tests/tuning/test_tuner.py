@@ -43,8 +43,7 @@ TYPES = [abstract(shape, "float64") for shape in SHAPES]
 
 
 @pytest.fixture(autouse=True)
-def _tune_small_pairs(imitation, without_nvrtc, monkeypatch):
-    monkeypatch.setattr(target, "MODEST_MS", 0)
+def _tune_small_pairs(imitation, without_nvrtc, nothing_modest):
     imitation.SetFastestKernelRank(2)
     forget()
     yield
