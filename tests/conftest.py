@@ -58,13 +58,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all-cases",
         action="store_true",
-        help="run every case of the tests marked `covering`, as a GPU does",
+        help="run every case and seed, as a GPU does: see tests/covering.py",
     )
     parser.addoption(
         "--kernel-seeds",
         type=int,
-        default=60,
-        help="how many random pairs to run through the kernels",
+        help="how many random pairs to run through the kernels (60, or 36 on a CPU)",
     )
 
 
@@ -87,6 +86,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     # The modules and the tests live to the end, so no collection need visit them.
     gc.freeze()
+    # Tracing makes many objects that JAX's caches then keep.
+    gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_runtest_setup(item):

@@ -1,25 +1,33 @@
-"""Thins out the products of parameters that only a GPU runs quickly.
+"""Thins out the cases that only a GPU runs quickly. `--all-cases` runs them anywhere.
 
 Without a GPU, a test that is marked `covering` runs a subset of its cases, in which
-each value of each parametrisation appears. `covering(route=["auto"])` runs every case
-on that route besides. A GPU runs all the cases, and so does `--all-cases`.
+each value of each parametrisation appears.
+
+- `covering(route=["auto"])` runs every case on that route besides.
+- `covering(("dtype", "limit"), "shape")` names what to cover instead: here each
+  combination of a dtype and a limit, and each shape.
 """
 
 import collections
 import itertools
 
+import pytest
 
-def _axes(item):
-    """The names of each parametrisation, whether by a marker or by a fixture."""
-    marked = [mark.args[0] for mark in item.iter_markers("parametrize")]
-    axes = [(names,) if isinstance(names, str) else tuple(names) for names in marked]
-    return axes + [(n,) for n in item.callspec.params if not any(n in a for a in axes)]
+
+def seeds(count, on_a_cpu):
+    """Parameters for a random test, of which a CPU takes the first few."""
+    later = (pytest.param(n, marks=pytest.mark.spare) for n in range(on_a_cpu, count))
+    return [*range(on_a_cpu), *later]
 
 
 def _values(item):
     """Parameters need not be hashable, but cases share the very objects."""
     params = item.callspec.params
-    return [(axis, *(id(params[name]) for name in axis)) for axis in _axes(item)]
+    named = item.get_closest_marker("covering").args
+    groups = named or [mark.args[0] for mark in item.iter_markers("parametrize")]
+    axes = [(names,) if isinstance(names, str) else tuple(names) for names in groups]
+    axes += [(name,) for name in params if not any(name in axis for axis in axes)]
+    return [(axis, *(id(params[name]) for name in axis)) for axis in axes]
 
 
 def _cover(items):
@@ -31,18 +39,20 @@ def _cover(items):
         repeats = sum(uses[x] for x in (*own, *itertools.combinations(own, 2)))
         return sum(not uses[x] for x in own), -repeats
 
-    while items and merit(best := max(items, key=merit))[0]:
+    while merit(best := max(items, key=merit))[0]:
         uses.update([*values[best], *itertools.combinations(values[best], 2)])
         yield best
 
 
 def spared(items):
     """Those of the collected cases that need not run."""
-    optional = collections.defaultdict(list)
+    found, optional = set(), collections.defaultdict(list)
     for item in items:
         mark = item.get_closest_marker("covering")
-        if mark and hasattr(item, "callspec"):
+        if item.get_closest_marker("spare"):
+            found.add(item)
+        elif mark and hasattr(item, "callspec"):
             params = item.callspec.params
             if not any(params.get(name) in kept for name, kept in mark.kwargs.items()):
                 optional[item.function].append(item)
-    return {item for cases in optional.values() for item in {*cases} - {*_cover(cases)}}
+    return found.union(*({*cases} - {*_cover(cases)} for cases in optional.values()))

@@ -32,6 +32,7 @@ def _as_in_a_new_process(no_gpu):
     compiler._image.cache_clear()
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(
     ("subscripts", "shapes", "dtypes"),
     [

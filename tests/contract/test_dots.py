@@ -75,6 +75,7 @@ def test_transpose(axes):
     np.testing.assert_array_equal(transpose(a, axes), np.transpose(a, axes))
 
 
+@pytest.mark.covering(route=["auto"])
 @pytest.mark.parametrize(
     ("shapes", "numbers"),
     [

@@ -154,6 +154,7 @@ def test_integers_do_not_pass_through_floats():
     assert (result.dtype, int(result)) == ("int32", 16777217)
 
 
+@pytest.mark.covering(route=["auto"])
 @pytest.mark.parametrize("limit", [None, 32])
 @pytest.mark.parametrize(
     "optimize", ["auto", [(0, 1, 2), (0, 1, 2, 3)], [tuple(range(6))]], ids=str

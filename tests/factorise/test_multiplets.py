@@ -81,6 +81,7 @@ def spectra(eps, rank):
         yield "rank-deficient", count, (places < count) / (1 + places)
 
 
+@pytest.mark.covering("dtype", ("shape", "rank"), "absorb")
 @pytest.mark.parametrize(
     ("dtype", "shape", "rank", "absorb"),
     [
@@ -207,7 +208,7 @@ def test_a_loss_that_reads_one_of_two_close_vectors_keeps_its_large_gradient():
 def test_equal_values_and_product_states(absorb):
     def slopes(loss):
         modes = [jax.grad, jax.jacfwd] if absorb else [jax.grad]
-        return jax.jit(lambda x: [mode(loss)(x) for mode in modes])
+        return jax.jit(lambda *xs: [mode(loss)(*xs) for mode in modes])
 
     def coherence(t):
         state = jnp.diag(jnp.stack([jnp.cos(t), -1j * jnp.sin(t)]))
@@ -220,12 +221,12 @@ def test_equal_values_and_product_states(absorb):
                 assert_close(x, expected, 1e-12)
 
     check(slopes(coherence)(0.0), np.float64(-2))
+    program = slopes(lambda x, weights: jnp.sum(rebuilt(x, None, absorb) * weights))
     # One weight off the diagonal is the hardest for a reverse pass to notice.
     for weights in random((5, 3)), np.outer(np.eye(5)[2], np.eye(3)[1]):
-        program = slopes(lambda x, w=weights: jnp.sum(rebuilt(x, None, absorb) * w))
-        check(program(with_singular_values([2.0, 2, 1], (5, 3))), weights)
+        check(program(with_singular_values([2.0, 2, 1], (5, 3)), weights), weights)
         for diagonal in [1.0, 0, 0], [0.0, 0, 0]:
-            check(program(np.eye(5, 3) * diagonal), weights)
+            check(program(np.eye(5, 3) * diagonal, weights), weights)
 
 
 @pytest.mark.any_jax

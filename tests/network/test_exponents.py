@@ -36,6 +36,7 @@ def test_the_norm_of_a_product_state_whose_halves_overflow_and_underflow():
     assert unscaled(result) == pytest.approx(1, rel=2e-5)
 
 
+@pytest.mark.covering(("dtypes", "limit"), "output")
 @LIMITS
 @pytest.mark.parametrize("output", ["", "b", "ca"])
 @pytest.mark.parametrize(
@@ -74,6 +75,7 @@ def test_a_long_product_keeps_the_digits_of_float32():
     assert mantissa == pytest.approx(10 ** (3000 * math.log10(2) % 1), rel=1e-6)
 
 
+@pytest.mark.covering(route=["auto"])
 @LIMITS
 def test_derivatives(limit, route):
     arrays = operands(SHAPES, ["complex128", "float64", "float64"])

@@ -115,6 +115,7 @@ def test_dot_general(x64):
     check_types(ours, theirs, 2)
 
 
+@pytest.mark.covering(route=["auto"])
 @pytest.mark.parametrize("limit", [None, 16])
 @pytest.mark.parametrize("other", [float, complex, "float64"])
 def test_values_with_weak_operands(other, limit, route):

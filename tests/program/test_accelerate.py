@@ -64,6 +64,7 @@ FOLDED = {
 }
 
 
+@pytest.mark.covering(route=["auto"])
 @pytest.mark.parametrize("name", FOLDED)
 def test_neighbours_are_folded(name, route):
     f = FOLDED[name]

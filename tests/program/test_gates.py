@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 from jax_cutensor import accelerate, accelerating
+from tests.covering import seeds
 from tests.helpers import (
     PAIR,
     abstract,
@@ -172,6 +173,7 @@ def spoilt(value=np.nan):
     return psi
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("name", GATES)
 def test_a_gate_spreads_a_nan_no_further_than_as_written(name, value):
@@ -183,7 +185,7 @@ def test_a_gate_spreads_a_nan_no_further_than_as_written(name, value):
     assert_same_entries_are_finite(circuit, spoilt(value), *arguments()[1:])
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", seeds(16, on_a_cpu=8))
 def test_a_random_circuit_spreads_a_nan_no_further_than_as_written(seed):
     def circuit(psi, matrix):
         rng = np.random.default_rng(seed)

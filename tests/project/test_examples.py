@@ -62,11 +62,10 @@ def test_ctmrg_finds_onsager_s_solution(quick_compiles, monkeypatch, capsys):
 
 
 def test_ctmrg_s_gradient_survives_multiplets_that_truncation_splits(quick_compiles):
+    log_z = jax.jit(lambda k: ctmrg.log_partition_function(k, chi=40, moves=100)[0])
     for coupling in (0.3, 0.5, 0.55, 0.7):
         slope = ctmrg.thermodynamics(coupling, chi=40)[1]
-        above, below = (
-            ctmrg.thermodynamics(coupling + step, chi=40)[0] for step in (1e-5, -1e-5)
-        )
+        above, below = (log_z(coupling + step) for step in (1e-5, -1e-5))
         assert abs(slope - (above - below) / 2e-5) < 1e-7
 
 

@@ -14,6 +14,7 @@ from jax_cutensor._algorithms import bench
 from jax_cutensor.sparse import BlockSparse, _algorithms
 from jax_cutensor.sparse._algorithms import cutensor as on_cutensor
 from jax_cutensor.sparse._algorithms import grouped
+from tests.covering import seeds
 from tests.helpers import (
     FLOATS,
     assert_close,
@@ -70,12 +71,13 @@ def without_tables(monkeypatch):
     jax.clear_caches()
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("seed", range(12))
 def test_random_structures_and_their_derivatives(sparse_route, seed):
     check_random_structures(seed)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(12, on_a_cpu=6))
 def test_random_structures_in_sectors(without_tables, seed, monkeypatch):
     monkeypatch.setattr(on_cutensor, "_EFFICIENCY", 1e-18)
     check_random_structures(seed)
@@ -153,6 +155,7 @@ def test_dtypes(sparse_route, dtypes):
     assert_alike("ik,ka->ai", lambda f: f, *tensors("ik,ka", 1, dtypes))
 
 
+@pytest.mark.covering(("axes", "sparse_route"), "count")
 @pytest.mark.parametrize("axes", [(0, None), (None, 1), (1, 0)], ids=str)
 @pytest.mark.parametrize("count", [0, 3])
 def test_vmap_and_its_gradient(sparse_route, axes, count):
@@ -341,6 +344,7 @@ def test_beside_calls_that_cuda_graphs_capture(cutensor, tmp_path):
         assert_close(compiled(x, tensor), expected)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])
 @pytest.mark.parametrize("autotune", [True, False])
 @pytest.mark.parametrize(
