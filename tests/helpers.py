@@ -138,6 +138,11 @@ def with_gradients(function):
     return run
 
 
+def optimised(function):
+    """`jit`, with the optimiser that conftest.py turns off, for what runs for long."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 3})
+
+
 def abstract(shape, dtype="float32"):
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 

@@ -9,7 +9,7 @@ import scipy.linalg
 
 from examples import ctmrg, dmrg, fermions, hubbard, ipeps, ising, qaoa, tebd
 from jax_cutensor import sparse
-from tests.helpers import primitives
+from tests.helpers import optimised, primitives
 
 pytestmark = pytest.mark.any_jax
 
@@ -61,10 +61,11 @@ def test_ctmrg_finds_onsager_s_solution(quick_compiles, monkeypatch, capsys):
     np.testing.assert_allclose(list(map(float, printed)), exact, rtol=0, atol=1e-10)
 
 
-def test_ctmrg_s_gradient_survives_multiplets_that_truncation_splits(quick_compiles):
+def test_ctmrg_s_gradient_survives_multiplets_that_truncation_splits():
     log_z = jax.jit(lambda k: ctmrg.log_partition_function(k, chi=40, moves=100)[0])
+    gradient = optimised(lambda k: ctmrg.thermodynamics(k, chi=40)[1])
     for coupling in (0.3, 0.5, 0.55, 0.7):
-        slope = ctmrg.thermodynamics(coupling, chi=40)[1]
+        slope = gradient(coupling)
         above, below = (log_z(coupling + step) for step in (1e-5, -1e-5))
         assert abs(slope - (above - below) / 2e-5) < 1e-7
 
@@ -93,9 +94,8 @@ def test_the_fermionic_ipeps_and_its_gradient():
     above, below = (
         fermions.with_gradient(site + h * change, found)[0][0] for h in (1e-5, -1e-5)
     )
-    assert (above - below) / 2e-5 == pytest.approx(
-        sparse.vdot(gradient, change), rel=1e-6
-    )
+    slope = float(sparse.vdot(gradient, change))
+    assert float(above - below) / 2e-5 == pytest.approx(slope, rel=1e-6)
     energy = fermions.lowest_energy(site, found, steps=25)
     assert 0.99 < energy / fermions.exact_energy() < 1
 

@@ -269,6 +269,7 @@ def test_sectors_of_any_shape_rank_and_scale(device, dtype):
     assert abs(u * unscaled @ vh - dense(of_blocks(*blocks))).max() < 60 * info.eps
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 def test_eager_factors_have_the_gauge_of_compiled_ones(device, dtype):
     rng = np.random.default_rng(1)
@@ -306,8 +307,7 @@ def test_small_and_large_sectors_take_different_solvers_in_one_call(gpu, monkeyp
 
 
 @pytest.mark.parametrize("scale", [1, 1e-9], ids=["as guessed", "more than guessed"])
-@pytest.mark.parametrize("is_staged", [False, True])
-def test_a_large_sector_that_keeps_little_is_iterated(monkeypatch, scale, is_staged):
+def test_a_large_sector_that_keeps_little_is_iterated(monkeypatch, scale):
     ranks, iterate = [], subspace.iterate
     monkeypatch.setattr(
         subspace, "iterate", lambda *xs: ranks.append(xs[1]) or iterate(*xs)
@@ -323,12 +323,12 @@ def test_a_large_sector_that_keeps_little_is_iterated(monkeypatch, scale, is_sta
     def truncated(x, rank):
         return sparse.svd("ab->ax,xb", x, rank, absorb="left", return_discarded=True)
 
-    u, _, vh, lost = truncated(tensor, 21)
-    if is_staged:
-        u, _, vh, lost = jax.jit(truncated, static_argnums=1)(tensor, u.legs[1])
+    eager = truncated(tensor, 21)
     assert ranks
-    assert_close(dense(u) @ dense(vh), left[:, :21] * values[:21] @ right[:21])
-    assert_close(lost, (values[21:] ** 2).sum() / (values**2).sum())
+    staged = jax.jit(truncated, static_argnums=1)(tensor, eager[0].legs[1])
+    for u, _, vh, lost in eager, staged:
+        assert_close(dense(u) @ dense(vh), left[:, :21] * values[:21] @ right[:21])
+        assert_close(lost, (values[21:] ** 2).sum() / (values**2).sum())
 
 
 def test_under_jit_the_program_does_not_grow_with_the_sectors():
