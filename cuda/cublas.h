@@ -1,5 +1,5 @@
 // The part of cuBLASLt's interface that multiplies matrices. It is declared here
-// because its header comes only in a wheel of 400 MB. tests/test_emulation.py checks
+// because its header comes only in a wheel of 400 MB. The tests of emulation check
 // the numbers against that header.
 
 #pragma once

@@ -3,7 +3,7 @@
 It holds for JAX 0.10.2 to 0.12.2. Check it for each new JAX, together with
 `_program/hijax.py` and `_explain/gradients.py`. Where it reads JAX's private state, it
 has a safe answer and a warning for a JAX that has moved that state, and
-`tests/test_jax_internals.py` fails on such a JAX.
+`tests/project/test_jax_internals.py` fails on such a JAX.
 """
 
 import inspect

@@ -19,7 +19,9 @@ def creators(count):
         [*[string] * n, raising, scipy.sparse.eye(2 ** (count - n - 1))]
         for n in range(count)
     )
-    return [functools.reduce(scipy.sparse.kron, row).tocsr() for row in rows]
+    # Importing quimb would replace the products of a `csr_matrix` with its own.
+    products = (functools.reduce(scipy.sparse.kron, row) for row in rows)
+    return list(map(scipy.sparse.csr_array, products))
 
 
 def parities(leg):

@@ -92,9 +92,8 @@ def test_the_fermionic_ipeps_and_its_gradient():
     above, below = (
         fermions.with_gradient(site + h * change, found)[0][0] for h in (1e-5, -1e-5)
     )
-    assert (above - below) / 2e-5 == pytest.approx(
-        sparse.vdot(gradient, change), rel=1e-6
-    )
+    slope = float(sparse.vdot(gradient, change))
+    assert float(above - below) / 2e-5 == pytest.approx(slope, rel=1e-6)
     energy = fermions.lowest_energy(site, found, steps=25)
     assert 0.99 < energy / fermions.exact_energy() < 1
 

@@ -138,6 +138,7 @@ def test_the_stub_describes_the_shim():
     for name, node in declared.items():
         if isinstance(node, ast.FunctionDef):
             ((signature, *_),) = getattr(_shim.native, name).__nb_signature__
+            signature = re.sub(r"ndarray\[.*?\]", "ndarray", signature)
             (built,) = ast.parse(f"{signature}: ...").body
             assert arity(node) == arity(built), name
             if isinstance(node.returns, ast.Name | ast.Constant):

@@ -53,7 +53,8 @@ def explain(
       A frozen report that prints as a table. For a contraction, it has `steps`,
       `flops`, `largest_intermediate_bytes`, `slices` and `unsliced_flops`. For a
       function, it has `verdict`, `plain_ms`, `accelerated_ms`, `speedup`, `pairs`,
-      `parts`, `bound`, `device` and `caveats`. `help(report)` describes them.
+      `factorisations`, `parts`, `bound`, `device` and `caveats`. `help(report)`
+      describes them.
 
     Raises:
       ValueError: if a shape is symbolic, the function returns no array, or a route that

@@ -1,4 +1,4 @@
-"""Estimates the time of a direct kernel. `python -m benchmarks.fit` fits it."""
+"""Estimates the time of a direct kernel. `python -m benchmarks fit` fits it."""
 
 import math
 from typing import NamedTuple

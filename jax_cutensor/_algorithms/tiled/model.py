@@ -1,7 +1,7 @@
 """Estimates a tiling's time.
 
 Bandwidth and arithmetic come from the hardware. The rest describes one SM, which
-changes little between GPUs, and `python -m benchmarks.fit` fits it to timings.
+changes little between GPUs, and `python -m benchmarks fit` fits it to timings.
 """
 
 import math
