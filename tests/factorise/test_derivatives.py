@@ -11,8 +11,6 @@ from jax_cutensor import eigh, qr, svd
 from tests.helpers import assert_close, random
 from tests.random_factorisations.drawing import with_eigenvalues, with_singular_values
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 SHAPE, RANK = (200, 176), 6  # Large enough to iterate.
 PLACES = np.arange(1.0, min(SHAPE) + 1)
 

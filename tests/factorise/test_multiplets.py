@@ -11,14 +11,12 @@ import scipy.linalg
 import scipy.special
 
 from jax_cutensor import eigh, funm, qr, sparse, svd
-from tests.helpers import assert_close, random, widen
+from tests.helpers import assert_close, optimised, random, widen
 from tests.random_factorisations.drawing import (
     isometry,
     with_eigenvalues,
     with_singular_values,
 )
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 DTYPES = ["float32", "float64", "complex64", "complex128"]
 SHAPES = [(12, 12), (17, 12), (12, 17)]
@@ -366,7 +364,7 @@ def ising(coupling, chi, moves=100):
 @pytest.mark.any_jax
 def test_ctmrg_with_a_vector_of_values_has_onsager_s_and_yang_s_slopes():
     function = functools.partial(ising, chi=24)
-    program = jax.jit(lambda k: (jax.jacfwd(function)(k), jax.jacrev(function)(k)))
+    program = optimised(lambda k: (jax.jacfwd(function)(k), jax.jacrev(function)(k)))
     for k in 0.2, 0.3, 0.55, 0.7, 1.0:
         sinh, tanh = np.sinh(2 * k), np.tanh(2 * k)
         integral = scipy.special.ellipk((2 * sinh / np.cosh(2 * k) ** 2) ** 2)

@@ -21,8 +21,6 @@ from tests.random_factorisations import solvers
 from tests.random_factorisations.drawing import with_singular_values
 from tests.random_factorisations.solvers import Setting
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 thin_svd = functools.partial(jnp.linalg.svd, full_matrices=False)
 
 

@@ -19,8 +19,6 @@ from tests.helpers import abstract, assert_close, cuda_program, equations, rando
 from tests.random_factorisations import checking, drawing
 from tests.random_factorisations.drawing import with_eigenvalues, with_singular_values
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 SIDE, RANK = 192, 6  # Large enough to iterate.
 PLACES = np.arange(1.0, SIDE + 1)
 FALLING, FLAT = PLACES**-2, 1 - PLACES / SIDE / 100

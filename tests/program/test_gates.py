@@ -23,8 +23,6 @@ from tests.helpers import (
     with_gradients,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 # Four qubits, and enough other entries that merging pays.
 SHAPE = 2, 2, 2, 2**12, 2, 8
 QUBITS = 0, 1, 2, 4
@@ -173,6 +171,7 @@ def spoilt(value=np.nan):
     return psi
 
 
+@pytest.mark.any_jax
 @pytest.mark.covering
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("name", GATES)
@@ -185,6 +184,7 @@ def test_a_gate_spreads_a_nan_no_further_than_as_written(name, value):
     assert_same_entries_are_finite(circuit, spoilt(value), *arguments()[1:])
 
 
+@pytest.mark.any_jax
 @pytest.mark.parametrize("seed", seeds(16, on_a_cpu=8))
 def test_a_random_circuit_spreads_a_nan_no_further_than_as_written(seed):
     def circuit(psi, matrix):

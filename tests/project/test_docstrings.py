@@ -76,7 +76,6 @@ def test_each_field_of_a_report_is_documented(report):
     assert all(member.__doc__ for _, member in members(report))
 
 
-@pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize("x64", [False, True], ids=["x32", "x64"])
 @pytest.mark.parametrize("name", PUBLIC)
 def test_the_examples(name, x64):

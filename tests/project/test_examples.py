@@ -53,7 +53,7 @@ def test_a_small_ising_torus_on_the_stand_in(imitation, cutensor):
     )
 
 
-def test_ctmrg_finds_onsager_s_solution(quick_compiles, monkeypatch, capsys):
+def test_ctmrg_finds_onsager_s_solution(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [ctmrg.__file__])
     ctmrg.main()
     printed = re.findall(r"= ([\d.]+)", capsys.readouterr().out)
@@ -70,7 +70,7 @@ def test_ctmrg_s_gradient_survives_multiplets_that_truncation_splits():
         assert abs(slope - (above - below) / 2e-5) < 1e-7
 
 
-def test_the_ipeps_reaches_its_best_energy(quick_compiles, monkeypatch, capsys):
+def test_the_ipeps_reaches_its_best_energy(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [ipeps.__file__])
     ipeps.main()
     assert -0.6603 < float(capsys.readouterr().out.split()[-1]) < -0.6602

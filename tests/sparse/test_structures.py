@@ -135,7 +135,6 @@ def test_an_export_of_many_small_blocks_needs_memory_of_their_order():
     assert memory.temp_size_in_bytes < 20 * memory.argument_size_in_bytes
 
 
-@pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize("route", ["auto", "xla"])
 def test_one_structure_serves_with_x64_and_then_without(route):
     leg = sparse.Leg([0, 1], [2, 1])

@@ -10,7 +10,7 @@ from jax_cutensor.sparse import BlockSparse, Leg
 from tests.helpers import assert_close, random
 from tests.sparse.symmetric import dense
 
-pytestmark = [pytest.mark.usefixtures("quick_compiles"), pytest.mark.any_jax]
+pytestmark = pytest.mark.any_jax
 
 SPIN = Leg([1, -1], [1, 1])
 LEGS = [SPIN, SPIN.dual()]
