@@ -23,7 +23,7 @@ from tests.helpers import (
 pytestmark = [
     pytest.mark.usefixtures("route"),
     pytest.mark.any_jax,
-    pytest.mark.covering(route=["auto"]),
+    pytest.mark.covering(route=["auto", "cutensor"]),
 ]
 
 PAIRS = list(itertools.product(FLOATS, repeat=2))
@@ -60,7 +60,6 @@ def expected_of_product(a, b, cotangent, conjugate=(False, False)):
     )
 
 
-@pytest.mark.covering(route=["auto", "cutensor"])
 @pytest.mark.parametrize("precision", ["default", "highest"])
 @pytest.mark.parametrize("dtypes", PAIRS, ids="-".join)
 def test_every_pair_with_gradients(dtypes, precision):
@@ -78,7 +77,6 @@ def test_every_pair_with_gradients(dtypes, precision):
         assert_close(result, expected, TF32_TOLERANCE if is_loose else None)
 
 
-@pytest.mark.covering(route=["auto", "cutensor"])
 @pytest.mark.parametrize("conjugate", CONJUGATIONS, ids=str)
 @pytest.mark.parametrize(
     "dtypes", [pair for pair in PAIRS if "complex" in "".join(pair)], ids="-".join

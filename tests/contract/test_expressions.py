@@ -12,7 +12,7 @@ from tests.helpers import assert_close, operands, primitives, random, reference
 pytestmark = [
     pytest.mark.usefixtures("route"),
     pytest.mark.any_jax,
-    pytest.mark.covering(route=["auto"]),
+    pytest.mark.covering(route=["auto", "cutensor"]),
 ]
 
 EXPRESSIONS = [
