@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 from benchmarks import (
-    accelerated,
     case,
     cylinder,
     draw,
@@ -194,11 +193,6 @@ def test_the_steps_on_a_cylinder(capsys):
 def test_the_timing_of_tebd(capsys):
     evolution.main(["--sites=4", "--steps=4"])
     assert re.search(r"for 0 programs\n.*bonds \[2, 4, 2\]", capsys.readouterr().out)
-
-
-def test_accelerated_programs(capsys):
-    assert accelerated.main(["--size=tiny", "--only=vmap_mixed"]) == 0
-    assert "vmap_mixed" in capsys.readouterr().out
 
 
 def test_the_factorisations_agree_with_jax_s(quick_compiles, capsys):
