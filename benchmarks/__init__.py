@@ -1,1 +1,1 @@
-"""Benchmarks. docs/performance.md describes the method."""
+"""Benchmarks. `python -m benchmarks` lists them, and docs/performance.md uses them."""

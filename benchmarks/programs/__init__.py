@@ -1,0 +1,1 @@
+"""The programs and the tensors that the suites time."""
