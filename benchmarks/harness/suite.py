@@ -32,7 +32,7 @@ class Suite(NamedTuple):
             "--size",
             choices=["full", "tiny"] if callable(self.cases) else self.cases,
             default="full",
-            help="full is the manual's, and tiny takes seconds on a CPU",
+            help="full is the manual's, and tiny is a quick check on a CPU",
         )
         parser.add_argument(
             "--only",
@@ -64,7 +64,7 @@ class Suite(NamedTuple):
     def _measure(
         self, cases: dict[str, Any], options: Options, report: Report
     ) -> Report:
-        import jax  # The supervisor's children need not wait for it.
+        import jax  # At the top, it would slow the start of every supervised child.
 
         self.run(cases, options, report)
         # This comes last, as starting a backend would take a GPU from child processes.
