@@ -224,7 +224,7 @@ def test_eigh_and_funm_are_those_of_the_map_that_contract_applies(seed):
 
 @pytest.mark.parametrize("leg", [MODE, MODE.dual()])
 def test_the_eigenvalues_of_the_identity(leg):
-    assert sparse.eigh("ab->ax", sparse.eye(leg))[0].data.tolist() == [1, 1]
+    assert_close(sparse.eigh("ab->ax", sparse.eye(leg))[0].data, np.ones(2))
 
 
 def test_a_gate_evolves_distant_modes_as_their_operators_do():
