@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import case
+from benchmarks.programs import case
 from jax_cutensor._algorithms.kernels.product import Product
 from jax_cutensor._algorithms.plans import RefusedError
 from jax_cutensor._algorithms.tiled import banks

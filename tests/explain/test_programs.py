@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from benchmarks import workloads
+from benchmarks.programs import workloads
 from jax_cutensor import (
     _hardware,
     _shim,

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import lattices
+from benchmarks.programs import lattices
 from jax_cutensor import contract, explain, ncon
 from jax_cutensor._network import search
 from tests.covering import seeds
@@ -177,7 +177,7 @@ def test_the_listing_of_the_operands_does_not_matter(network):
 def test_every_process_finds_the_same_path():
     code = """
     import random, jax, jax_cutensor
-    from benchmarks import lattices
+    from benchmarks.programs import lattices
     state = random.getstate()
     subscripts, shapes = lattices.random_graph(50, 7)
     types = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]

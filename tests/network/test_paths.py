@@ -7,7 +7,7 @@ import jax
 import opt_einsum
 import pytest
 
-from benchmarks.lattices import square_lattice
+from benchmarks.programs.lattices import square_lattice
 from jax_cutensor import contract, explain
 from jax_cutensor._network import cuquantum, parsing, schedule
 from tests.helpers import abstract, assert_close, operands, output_of
@@ -151,7 +151,7 @@ def test_cuquantum_s_paths(subscripts, shapes, limit):
 def test_cuquantum_beats_a_greedy_path_and_repeats_in_another_process():
     code = """
     import jax, jax_cutensor
-    from benchmarks.lattices import square_lattice
+    from benchmarks.programs.lattices import square_lattice
     subscripts, shapes = square_lattice(8, 8)
     types = [jax.ShapeDtypeStruct(shape, "complex64") for shape in shapes]
     for name in ("cuquantum", "greedy"):

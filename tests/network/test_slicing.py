@@ -10,7 +10,7 @@ import numpy as np
 import opt_einsum
 import pytest
 
-from benchmarks.lattices import square_lattice
+from benchmarks.programs.lattices import square_lattice
 from jax_cutensor import contract, explain
 from tests.helpers import (
     MIB,

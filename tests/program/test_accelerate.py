@@ -13,7 +13,7 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from benchmarks.workloads import PROGRAMS
+from benchmarks.programs.workloads import PROGRAMS
 from jax_cutensor import accelerate, accelerating, contract, options
 from jax_cutensor._program import rewriting
 from tests.helpers import (

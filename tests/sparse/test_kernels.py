@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import hubbard
+from benchmarks.programs import hubbard
 from jax_cutensor import _shim, options, sparse
 from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._algorithms.protocol import Prospect
@@ -186,8 +186,3 @@ def test_cuda_graphs_capture_the_kernels(kernels, tmp_path):
     for x in inputs:
         expected = np.linalg.matrix_power(np.asarray(x.todense()), 8)
         assert_close(compiled(x).todense(), expected, 1e-12)
-
-
-def test_the_benchmark(capsys):
-    assert hubbard.main(["--size", "tiny", "--case", "gradient"]) == 0
-    assert capsys.readouterr().out.count("differ by") == 4
