@@ -77,6 +77,13 @@ def is_debugging() -> bool:
     )
 
 
+def is_for_one_device(sharding: Any) -> bool:
+    """Whether a concrete array's sharding names one device, and no mesh."""
+    if test := getattr(jax.sharding, "is_single_device_sharding", None):
+        return bool(test(sharding))
+    return isinstance(sharding, jax.sharding.SingleDeviceSharding)
+
+
 def trace_of(tracer: Any) -> Any:
     """The trace that made a tracer, or `None` if this JAX does not say."""
     try:

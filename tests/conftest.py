@@ -58,12 +58,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--all-cases",
         action="store_true",
-        help="run every case and seed, as a GPU does: see tests/covering.py",
+        help="run every case, as a GPU does: see tests/covering.py",
     )
     parser.addoption(
         "--kernel-seeds",
         type=int,
-        help="how many random pairs to run through the kernels (60, or 36 on a CPU)",
+        default=60,
+        help="how many random pairs to run through the kernels",
     )
 
 
@@ -163,14 +164,6 @@ def h200(imitation, monkeypatch):
 def nothing_modest(monkeypatch):
     """Lets small pairs stand for those that are large enough to be tuned."""
     monkeypatch.setattr(target, "MODEST_MS", 0)
-
-
-@pytest.fixture
-def quick_compiles():
-    """Spares a CPU the optimising of programs that compile for longer than they run."""
-    jax.config.update("jax_disable_most_optimizations", not _shim.local_gpu())
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture

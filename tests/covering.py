@@ -11,14 +11,6 @@ each value of each parametrisation appears.
 import collections
 import itertools
 
-import pytest
-
-
-def seeds(count, on_a_cpu):
-    """Parameters for a random test, of which a CPU takes the first few."""
-    later = (pytest.param(n, marks=pytest.mark.spare) for n in range(on_a_cpu, count))
-    return [*range(on_a_cpu), *later]
-
 
 def _values(item):
     """Parameters need not be hashable, but cases share the very objects."""
@@ -46,13 +38,11 @@ def _cover(items):
 
 def spared(items):
     """Those of the collected cases that need not run."""
-    found, optional = set(), collections.defaultdict(list)
+    optional = collections.defaultdict(list)
     for item in items:
         mark = item.get_closest_marker("covering")
-        if item.get_closest_marker("spare"):
-            found.add(item)
-        elif mark and hasattr(item, "callspec"):
+        if mark and hasattr(item, "callspec"):
             params = item.callspec.params
             if not any(params.get(name) in kept for name, kept in mark.kwargs.items()):
                 optional[item.function].append(item)
-    return found.union(*({*cases} - {*_cover(cases)} for cases in optional.values()))
+    return set().union(*({*cases} - {*_cover(cases)} for cases in optional.values()))

@@ -310,7 +310,7 @@ def test_the_timing_of_tebd(run):
     assert "for 0 programs. Bonds: [2, 4, 2]" in output
 
 
-def test_the_factorisations_agree_with_jax_s(quick_compiles, run):
+def test_the_factorisations_agree_with_jax_s(run):
     output = run("factorisations --size tiny --only nearly_full ctmrg")
     ((cells,),) = tables(output)
     assert [float(x) > 0 for x in cells[3:]] == [True] * 6
@@ -318,7 +318,7 @@ def test_the_factorisations_agree_with_jax_s(quick_compiles, run):
 
 
 @pytest.mark.parametrize("name", ["tebd", "tebd_vmap", "ipeps"])
-def test_tensor_networks_agree_under_accelerate(name, quick_compiles):
+def test_tensor_networks_agree_under_accelerate(name):
     function, arguments = tensor_networks.PROGRAMS[name]("tiny")
     ours, theirs = (jax.jit(f)(*arguments) for f in (accelerate(function), function))
     assert_close(ours, theirs, 1e-7)
@@ -330,6 +330,6 @@ def test_the_solvers_matrices_have_the_values_that_are_promised():
     assert_close(values, np.stack([np.geomspace(1, 1e-14, 8)] * 2))
 
 
-def test_the_comparison_of_small_values(quick_compiles, run):
+def test_the_comparison_of_small_values(run):
     errors = re.findall(r"is off by (\S+)\. ", run("small-values --size tiny"))
     assert [float(x) < 1e-8 for x in errors] == [True, True]

@@ -12,7 +12,6 @@ import pytest
 from benchmarks.programs import lattices
 from jax_cutensor import contract, explain, ncon
 from jax_cutensor._network import search
-from tests.covering import seeds
 from tests.helpers import (
     abstract,
     assert_close,
@@ -126,7 +125,7 @@ def random_network(seed):
     return f"{','.join(terms)}->{output}", shapes
 
 
-@pytest.mark.parametrize("seed", seeds(60, on_a_cpu=30))
+@pytest.mark.parametrize("seed", range(60))
 def test_it_is_never_worse_than_the_written_order(seed):
     network = random_network(seed)
     for written in (False, left_to_right(len(network[1]))):

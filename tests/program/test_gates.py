@@ -11,7 +11,6 @@ import pytest
 from jax import lax
 
 from jax_cutensor import accelerate, accelerating
-from tests.covering import seeds
 from tests.helpers import (
     PAIR,
     abstract,
@@ -185,7 +184,7 @@ def test_a_gate_spreads_a_nan_no_further_than_as_written(name, value):
 
 
 @pytest.mark.any_jax
-@pytest.mark.parametrize("seed", seeds(16, on_a_cpu=8))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_random_circuit_spreads_a_nan_no_further_than_as_written(seed):
     def circuit(psi, matrix):
         rng = np.random.default_rng(seed)

@@ -14,7 +14,6 @@ from jax_cutensor._algorithms import bench
 from jax_cutensor.sparse import BlockSparse, _algorithms
 from jax_cutensor.sparse._algorithms import cutensor as on_cutensor
 from jax_cutensor.sparse._algorithms import grouped
-from tests.covering import seeds
 from tests.helpers import (
     FLOATS,
     assert_close,
@@ -77,7 +76,7 @@ def test_random_structures_and_their_derivatives(sparse_route, seed):
     check_random_structures(seed)
 
 
-@pytest.mark.parametrize("seed", seeds(12, on_a_cpu=6))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_structures_in_sectors(without_tables, seed, monkeypatch):
     monkeypatch.setattr(on_cutensor, "_EFFICIENCY", 1e-18)
     check_random_structures(seed)

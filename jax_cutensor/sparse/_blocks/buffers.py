@@ -140,7 +140,7 @@ def _is_on_one_device(array: Any) -> bool:
     if is_traced(array):
         return bool(jax.typeof(array).sharding.mesh.empty)
     sharding = getattr(array, "sharding", None)
-    return sharding is None or isinstance(sharding, jax.sharding.SingleDeviceSharding)
+    return sharding is None or _compat.is_for_one_device(sharding)
 
 
 def _resized(array: jax.Array, length: int) -> jax.Array:
