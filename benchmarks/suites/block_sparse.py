@@ -6,7 +6,6 @@ is `auto` without our kernels), and on `auto`. Their results are compared.
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -183,18 +182,6 @@ def _measure(
     return ms
 
 
-def _time_new_structures(case: Model, report: Report) -> None:
-    for growth in (1.1, 1.2, 1.3):
-        *operators, state = tensors(case._replace(bond=int(growth * case.bond) + 1))
-        seconds = []
-        for subscripts, index, is_first in _STEPS:
-            pair = (operators[index], state) if is_first else (state, operators[index])
-            start = time.perf_counter()
-            state = jax.block_until_ready(sparse.contract(subscripts, *pair))
-            seconds.append(f"{time.perf_counter() - start:.3f}")
-        report.note(f"Eager steps on a new structure take {', '.join(seconds)} s.")
-
-
 def _run(cases: dict[str, Case], options: Options, report: Report) -> None:
     if options.tiles and not _shim.local_gpu():
         report.skip("--tiles needs an NVIDIA GPU.")
@@ -206,8 +193,6 @@ def _run(cases: dict[str, Case], options: Options, report: Report) -> None:
             theirs = ms.get("cutensor")
             rivalry = (theirs, theirs / ms["auto"]) if theirs else ("", "")
             add_case(case.title, ms["auto"], *rivalry)
-        first, *_ = _CASES[options.size].values()
-        _time_new_structures(first.model, report)
 
 
 _TILES = {"action": "store_true", "help": "also time each candidate of a kernel"}

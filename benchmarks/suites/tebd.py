@@ -4,8 +4,6 @@ It runs on the CPU. The second case shows whether a process's memory levels off 
 many block structures.
 """
 
-import statistics
-import time
 from typing import Any
 
 import jax
@@ -23,15 +21,12 @@ def _evolve(report: Report, sites: int, bond: int, steps: int) -> None:
         for _ in range(steps):
             chain.step()
         jax.block_until_ready(chain.mps)
-    seconds = []
     with timing.stopwatch() as later:
         for _ in range(steps):
-            start = time.perf_counter()
             chain.step()
-            seconds.append(time.perf_counter() - start)
     bonds = [x.shape[0] for x in chain.mps[1:]]
     add_row = report.table(f"compilations | set-up and {steps} steps, s | a step, ms")
-    add_row(first.programs, first.seconds, 1e3 * statistics.fmean(seconds))
+    add_row(first.programs, first.seconds, 1e3 * later.seconds / steps)
     report.note(f"Set-up and {steps} steps: {first}. Then: {later}. Bonds: {bonds}.")
 
 
