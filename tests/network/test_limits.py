@@ -69,8 +69,7 @@ def test_the_kernels_refuse_more_tiles_than_they_can_count(kernels):
 
 def test_the_largest_result():
     def outer(*vectors):
-        labelled = (x for i, v in enumerate(vectors) for x in (v, [i]))
-        return contract(*labelled, optimize=False)
+        return contract(*(x for i, v in enumerate(vectors) for x in (v, [i])))
 
     vectors = [abstract((2,), "complex128")] * 58
     assert jax.jit(outer).lower(*vectors).out_info.size == MOST_ELEMENTS
