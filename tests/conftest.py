@@ -30,7 +30,7 @@ from jax_cutensor._algorithms import target
 from jax_cutensor._algorithms.kernels import compiler
 from jax_cutensor._errors import warn_once
 from tests import covering, stand_in
-from tests.helpers import FAMILIES, H200, favouring
+from tests.helpers import FAMILIES, H200, checking_for_free, favouring
 
 stand_in.share_builds()
 jax.config.update("jax_enable_x64", True)
@@ -164,6 +164,12 @@ def h200(imitation, monkeypatch):
 def nothing_modest(monkeypatch):
     """Lets small pairs stand for those that are large enough to be tuned."""
     monkeypatch.setattr(target, "MODEST_MS", 0)
+
+
+@pytest.fixture
+def free_checks():
+    with checking_for_free():
+        yield
 
 
 @pytest.fixture

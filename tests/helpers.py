@@ -22,6 +22,7 @@ from jax_cutensor._algorithms.tiled import algorithm as tiled
 from jax_cutensor._algorithms.tiled import search
 from jax_cutensor._hardware import NOMINAL, Hardware
 from jax_cutensor._pair import Pair, Tensor
+from jax_cutensor._program.rules import chains
 from jax_cutensor._shim import CALL_TARGET, KERNEL_CALL_TARGET, Properties
 from jax_cutensor._tuning import store
 
@@ -106,13 +107,17 @@ def assert_close(actual, expected, tolerance=None):
         )
 
 
-def equations(function, *arguments):
-    """Those that `function` traces to, nested ones too."""
+def equations(function, *arguments, usual=False):
+    """Those that `function` traces to, nested ones too.
+
+    The `usual` ones leave out what runs only if a check of some operators fails.
+    """
 
     def walk(jaxpr):
         for equation in jaxpr.eqns:
             yield equation
-            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            bodies = list(jax.extend.core.jaxprs_in_params(equation.params))
+            for inner in bodies[usual and equation.primitive.name == "cond" :]:
                 yield from walk(inner)
 
     return list(walk(jax.make_jaxpr(function)(*arguments).jaxpr))
@@ -126,6 +131,11 @@ def merged_away(function, *arguments):
     """How many fewer pairs it has for the merging of chains and observables."""
     found = equations(function, *arguments)
     return sum(e.params.get("merged", 1) - 1 for e in found)
+
+
+def checking_for_free():
+    """Lets small states stand for those that repay a check of their operators."""
+    return mock.patch.object(chains, "_CHECK_MS", 0)
 
 
 def with_gradients(function):

@@ -445,3 +445,13 @@ def test_a_layout_that_cutensor_lacks_in_bfloat16(cutensor):
     result = contract("bdac,adce->eb", *arrays)
     assert result.dtype == "bfloat16"
     assert_close(result, reference("bdac,adce->eb", *arrays))
+
+
+@pytest.mark.parametrize("name", ["kernel", "cutensor", "xla"])
+def test_a_result_that_is_then_updated(name):
+    arrays = operands([(64, 4, 4096), (4, 4)], "complex64")
+    with options(route=name):
+        result = jax.jit(lambda *xs: contract("asb,ts->atb", *xs).at[0].set(1))(*arrays)
+    expected = reference("asb,ts->atb", *arrays)
+    expected[0] = 1
+    assert_close(result, expected)

@@ -4,6 +4,7 @@ Each returns a function and its arguments at one of the `SIZES`, and applies `wr
 before taking the gradient. They set global flags, so run each in a process of its own.
 """
 
+import functools
 import itertools
 import warnings
 from collections.abc import Callable
@@ -156,6 +157,24 @@ def qaoa(size: str, wrap: Wrap = unchanged) -> Program:
     return jax.value_and_grad(wrap(cut)), (0.3 * normal(2, 2),)
 
 
+def given_gates(size: str, wrap: Wrap = unchanged, *, are_unitary: bool) -> Program:
+    """Two layers of two-qubit gates that are arguments, and so must be checked."""
+    qubits = _QUBITS[size]
+    jax.config.update("jax_enable_x64", False)
+    sites = 2 * [*range(0, qubits - 1, 2), *range(1, qubits - 1, 2)]
+    real, imaginary = np.asarray(normal(2, len(sites), 4, 4)) / 8**0.5
+    generic = real + 1j * imaginary
+
+    def probability(gates: jax.Array) -> Any:
+        psi = jnp.full(2**qubits, 2 ** (-qubits / 2), jnp.complex64)
+        for site, gate in zip(sites, gates, strict=True):
+            psi = jnp.einsum("st,atb->asb", gate, psi.reshape(2**site, 4, -1))
+        return jnp.sum(abs(psi.reshape(2, -1)[0]) ** 2)
+
+    gates = np.linalg.qr(generic)[0] if are_unitary else generic
+    return jax.value_and_grad(wrap(probability)), (jnp.asarray(gates),)
+
+
 def chemistry(size: str, wrap: Wrap = unchanged) -> Program:
     """Excitations of a Hartree-Fock state on PennyLane, and a sum of Pauli strings."""
     qubits, qml = _QUBITS[size], import_pennylane()
@@ -223,6 +242,8 @@ PROGRAMS: dict[str, Callable[..., Program]] = {
     "pl_vqe": pennylane_vqe,
     "pl_classifier": pennylane_classifier,
     "qaoa": qaoa,
+    "given_unitary": functools.partial(given_gates, are_unitary=True),
+    "given_generic": functools.partial(given_gates, are_unitary=False),
     "pl_chemistry": chemistry,
     "tc_scan": scanned_layers,
     "tc_noisy": noisy,

@@ -12,6 +12,7 @@ import jax
 from jax_cutensor import _compat
 from jax_cutensor._options import current_options
 from jax_cutensor._program.capture import capture
+from jax_cutensor._program.constants import Caller
 from jax_cutensor._program.donation import capture_with_safe_donations
 from jax_cutensor._program.rewriting import rewrite, run_piecewise
 from jax_cutensor._program.rules.factorisations import truncate_svds
@@ -99,13 +100,14 @@ def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
         return fn(*args, **kwargs)
 
     options = current_options()
-    if _compat.is_staging():
+    if is_staging := _compat.is_staging():
         call = capture(thunk)
     elif _compat.is_debugging():  # JAX must meet each value at the line that makes it.
         return run_piecewise(options, thunk)
     else:
         call = capture_with_safe_donations(thunk)
-    return call.evaluate(rewrite(truncate_svds(call.jaxpr), options))
+    caller = Caller(is_eager=not is_staging)
+    return call.evaluate(rewrite(truncate_svds(call.jaxpr), options, caller))
 
 
 def _body(jitted: _compat.Jitted) -> Callable[..., Any]:

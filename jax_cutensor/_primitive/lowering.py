@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,7 @@ from jax_cutensor._primitive import (
     pair_counts,
     partition,
     placement,
+    updates,
 )
 from jax_cutensor._primitive.definition import contract_p, to_pair
 
@@ -69,6 +70,17 @@ def lower_sum(
     target = Target.of_lowering(ctx, options, is_cuda=is_cuda)
     plan = local.plan(pair, pair, target, pair_counts.queue(target))
     emit = functools.partial(local.emit_sum, plan, pair, addition)
+    return _on_one_device(emit, ctx, operands, is_cuda)
+
+
+def _on_one_device(
+    emit: Callable[..., jax.Array],
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    is_cuda: bool,
+) -> Any:
+    if is_cuda:
+        emit = updates.guarded(emit, ctx.avals_out[0])
     return mlir.lower_fun(emit, multiple_results=False)(ctx, *operands)
 
 
@@ -90,7 +102,7 @@ def lower(
     if devices == 1 and not any(any(spec.partitions) for spec in specs):
         plan = local.plan(pair, pair, target, pair_counts.queue(target))
         emit = functools.partial(local.emit, plan, pair)
-        return mlir.lower_fun(emit, multiple_results=False)(ctx, *operands)
+        return _on_one_device(emit, ctx, operands, is_cuda)
 
     mesh = _meshes.common_mesh(*(aval.sharding for aval in avals))
     sharded = placement.Sharded(

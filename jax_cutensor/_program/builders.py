@@ -13,7 +13,8 @@ from jax.extend.core import Literal, Var
 from jax_cutensor._program.constants import is_small
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense
-from jax_cutensor._program.node import Node, donates, variables
+from jax_cutensor._program.node import SMALLNESS, Node, donates, variables
+from jax_cutensor._program.opaque import opaque_p
 
 # The first two sets have finite derivatives. The others are batched only if constant.
 ENTRYWISE = {
@@ -31,13 +32,33 @@ _OTHERS = {"div", "sqrt", "integer_pow"}
 def builders_of(graph: Graph) -> dict[Node, None]:
     """The small nodes that lead to pairs, in order."""
     wanted: set[Node | None] = set()
-    pairs = (node for node in graph if isinstance(node, Dense) and node.is_whole)
+    pairs = {node for node in graph if has_pairs(node, graph) and node.is_whole}
     largest = max((max(node.sizes) for node in pairs), default=0)
     for node in reversed(graph) if largest else ():
         is_light = node in wanted and node.is_whole and max(node.sizes) <= largest / 2
-        if isinstance(node, Dense) or is_light or (node in wanted and is_small(node)):
+        if (
+            node in pairs
+            or _is_diagonal(node)
+            or is_light
+            or (node in wanted and is_small(node))
+        ):
             wanted.update([node], map(graph.producer, node.inputs))
     return {node: None for node in graph if node in wanted and is_small(node)}
+
+
+def has_pairs(node: Node, graph: Graph) -> bool:
+    """Whether it is a pair, or the branch that follows a check of some operators."""
+    if node.name != "cond":
+        return isinstance(node, Dense)
+    cast = graph.producer(node.inputs[0])
+    check = cast and cast.inputs and graph.producer(cast.inputs[0])
+    return bool(check and check.primitive is opaque_p)
+
+
+def _is_diagonal(node: Node) -> bool:
+    """Whether it multiplies a large tensor by a small one."""
+    is_large = node.name == "mul" and node.is_whole and not is_small(node)
+    return is_large and 1 < min(node.sizes) <= max(node.sizes) / SMALLNESS
 
 
 def dependencies(graph: Graph) -> tuple[dict[Var, int], dict[Node, int]]:

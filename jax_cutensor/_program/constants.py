@@ -1,30 +1,24 @@
 """Small arrays whose values are known while a program is rewritten."""
 
 import dataclasses
-import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Var
 
-from jax_cutensor._program import movement
+from jax_cutensor._program import arithmetic, movement
 from jax_cutensor._program.node import Node
 
 MOST_ENTRIES = 1 << 12
 
-# These are what indices and constant gates are usually made with.
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": np.true_divide,
-    "sqrt": np.sqrt,
-    "neg": operator.neg,
-    "lt": operator.lt,
-    "conj": np.conj,
-    "select_n": lambda which, *cases: np.choose(which, cases),
+# These are what indices and constant gates are usually made with. NumPy rounds them as
+# XLA does, so its results can stand in a program.
+_EXACT = {
+    *("add", "sub", "mul", "div", "sqrt", "neg", "lt", "conj", "select_n"),
+    *("convert_element_type", *movement.NAMES),
 }
 
 
@@ -46,6 +40,23 @@ class Constant:
 
     def __call__(self) -> list[jax.Array]:
         return [jnp.asarray(self.array)]
+
+
+class Caller(NamedTuple):
+    """What a jaxpr's caller knows.
+
+    Attributes:
+      fixed: the inputs that it gives constants.
+      samples: gives an input's values in some trials, as `samples.py` has them.
+      is_eager: whether it runs the jaxpr once, an equation at a time.
+    """
+
+    fixed: frozenset[Var] = frozenset()
+    samples: Callable[[Var], tuple[Constant, ...] | None] = lambda _: None
+    is_eager: bool = False
+
+
+UNKNOWN_CALLER = Caller()
 
 
 def constants_of(closed: Any) -> dict[Any, Any]:
@@ -71,35 +82,34 @@ def on_the_host(value: Any, aval: Any) -> np.ndarray | None:
 
 def is_small(node: Node) -> bool:
     """Whether it is a pure function of small arrays, alike on all devices."""
-    return (
-        node.is_whole and all(map(_is_small, node.types)) and not node.equation.effects
-    )
+    is_alike = all(map(_is_array, node.types))
+    return node.is_whole and is_alike and is_pure_and_small(node, MOST_ENTRIES)
 
 
-def _is_small(aval: Any) -> bool:
-    return _is_array(aval) and aval.size <= MOST_ENTRIES
+def is_pure_and_small(node: Node, most: int) -> bool:
+    return not node.equation.effects and all(has_at_most(x, most) for x in node.types)
+
+
+def has_at_most(aval: Any, entries: int) -> bool:
+    return _has_entries(aval) and aval.size <= entries
 
 
 def _is_array(aval: Any) -> bool:
+    return _has_entries(aval) and not aval.manual_axis_type.varying
+
+
+def _has_entries(aval: Any) -> bool:
     return (
         isinstance(aval, jax.core.ShapedArray)
         and isinstance(aval.dtype, np.dtype)
         and isinstance(aval.size, int)
-        and not aval.manual_axis_type.varying
     )
 
 
-def can_compute(node: Node) -> bool:
-    if node.name == "div" and node.output.aval.dtype.kind in "iu":
-        return False
-    return node.name in (*movement.NAMES, *_FUNCTIONS, "convert_element_type")
-
-
 def computed(node: Node, *arrays: np.ndarray) -> list[np.ndarray]:
-    """The results of a node that `can_compute`."""
-    result = node.output.aval
-    if node.name in movement.NAMES:
-        return movement.moved(node, result.shape, *arrays)
+    """A node's results, or none if they must be left to the program."""
+    if node.name not in _EXACT or not arithmetic.can_compute(node):
+        return []
     with np.errstate(all="ignore"):
-        x = np.asarray(_FUNCTIONS.get(node.name, lambda x: x)(*arrays))
-        return [(x if result.dtype.kind in "cb" else x.real).astype(result.dtype)]
+        results = arithmetic.computed(node, *arrays)
+        return [x.astype(node.output.aval.dtype, copy=False) for x in results]

@@ -9,22 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Primitive, Var
+from jax.sharding import AxisType
 
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._options import Options
-from jax_cutensor._program import linear
+from jax_cutensor._program import linear, opaque
 from jax_cutensor._program.constants import (
     MOST_ENTRIES,
+    UNKNOWN_CALLER,
+    Caller,
     Constant,
-    can_compute,
     computed,
     constants_of,
     is_small,
     on_the_host,
 )
 from jax_cutensor._program.node import Node, donates, variables
-from jax_cutensor._program.opaque import without_derivative
 
 T = TypeVar("T")
 
@@ -63,8 +64,9 @@ class Graph:
         outputs: Sequence[Any],
         options: Options,
         constants: Mapping[Var, Any] | None = None,
+        caller: Caller = UNKNOWN_CALLER,
     ) -> None:
-        self.constants = dict(constants or {})
+        self.constants, self.caller = dict(constants or {}), caller
         self._values: dict[Var, np.ndarray | None] = {}
         self._holders: dict[Constant, Var] = {}
         self.outputs, self.options = set(variables(outputs)), options
@@ -144,7 +146,7 @@ class Graph:
         if any(value is None for value in values):
             return ()
         if node.name != "jit":
-            return computed(node, *values) if can_compute(node) else ()
+            return computed(node, *values)
         body, given = node.params["jaxpr"].jaxpr, constants_of(node.params["jaxpr"])
         given |= zip(body.invars, values, strict=True)
         inner = Graph(body.eqns, body.outvars, self.options, given)
@@ -159,9 +161,7 @@ class Graph:
     ) -> list[JaxprEqn]:
         """The equations with which `function` defines `outputs`, in a node's place.
 
-        It is given a function from each of `inputs` to its array. A `shard_map` that
-        typed the node is no longer active, so the new variables are told which mesh
-        axes they vary over. A constant would not vary, so there it may use none.
+        It is given a function from each of `inputs` to its array.
         """
         inputs = list(dict.fromkeys(variables(inputs)))
 
@@ -175,13 +175,9 @@ class Graph:
             return results
 
         with like.equation.ctx.manager:
-            closed = jax.make_jaxpr(with_own_results)(*(x.aval for x in inputs))
-        jaxpr, varying = closed.jaxpr, like.output.aval.manual_axis_type
-        renamed = {
-            x: Var(x.aval.update(manual_axis_type=varying))
-            for equation in jaxpr.eqns
-            for x in equation.outvars
-        }
+            closed = _jaxpr_of(with_own_results, [x.aval for x in inputs])
+        jaxpr = closed.jaxpr
+        renamed = {x: Var(x.aval) for equation in jaxpr.eqns for x in equation.outvars}
         holders = [self._holder(np.asarray(x), like) for x in closed.consts]
         ends: list[Any] = [*jaxpr.constvars, *jaxpr.invars, *jaxpr.outvars]
         renamed |= zip(ends, [*holders, *inputs, *outputs], strict=True)
@@ -192,7 +188,7 @@ class Graph:
         constant = Constant.of(array)
         if not self.producer(self._holders.get(constant)):
             with like.equation.ctx.manager:
-                (made,) = jax.make_jaxpr(lambda: without_derivative(constant))().eqns
+                (made,) = jax.make_jaxpr(lambda: opaque.constant(constant))().eqns
             node = self._add(made, like.place, like.donations, like.barriers)
             self._holders[constant] = node.output
         return self._holders[constant]
@@ -296,6 +292,29 @@ class Graph:
             elif (node := pending.pop()) not in placed:
                 node.place, placed[node] = len(placed), None
         self._nodes, self._is_edited = placed, False
+
+
+def _jaxpr_of(function: Callable[..., Any], types: Sequence[Any]) -> Any:
+    """JAX follows the mesh axes that an array varies over only in a `shard_map`.
+
+    The one that gave these types is no longer active, so another stands in for it.
+    """
+    found: list[Any] = []
+
+    def trace() -> None:
+        found.append(jax.make_jaxpr(function)(*types))
+
+    if not any(each.manual_axis_type.varying for each in types):
+        trace()
+        return found[0]
+    mesh = jax.sharding.get_abstract_mesh()
+    outer = mesh.update_axis_types(dict.fromkeys(mesh.manual_axes, AxisType.Explicit))
+    with jax.sharding.use_abstract_mesh(outer):
+        axes = {*mesh.manual_axes}
+        jax.eval_shape(
+            jax.shard_map(trace, in_specs=(), out_specs=None, axis_names=axes)
+        )
+    return found[0]
 
 
 def _may_meet(first: Node, second: Node) -> bool:

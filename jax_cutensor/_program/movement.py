@@ -1,7 +1,7 @@
 """NumPy's forms of the nodes that only move entries."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,12 +30,88 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "copy": lambda _, __, x: x,
 }
 NAMES = frozenset(_MOVES)
+READS = "gather", "dynamic_slice"
+UPDATES = "scatter", "scatter-add", "scatter-mul", "dynamic_update_slice"
+_COMBINATIONS: dict[str, np.ufunc] = {"scatter-add": np.add, "scatter-mul": np.multiply}
+
+
+class UnknownError(Exception):
+    """Where a node's entries go is not known before it runs."""
+
+
+class Windows(NamedTuple):
+    """The parts of an array that a node reads or updates.
+
+    Attributes:
+      indexed: the axes of the array along which the indices say where one starts.
+      places: for each axis of the array, where it lies among the axes of the parts.
+    """
+
+    indexed: Sequence[int]
+    places: tuple[int | None, ...]
+    parts: Any
 
 
 def moved(node: Node, shape: Sequence[int], *arrays: np.ndarray) -> list[np.ndarray]:
     """Its results. Axes that it leaves whole may be shortened, in `shape` too."""
     results = _MOVES[node.name](node.params, tuple(shape), *arrays)
     return list(map(np.asarray, results if isinstance(results, list) else [results]))
+
+
+def windows(node: Node) -> Windows:
+    rank = node.types[0].ndim
+    if node.name.startswith("dynamic"):
+        parts = node.output if node.name in READS else node.inputs[1]
+        return Windows(range(rank), tuple(range(rank)), parts)
+    places, dropped, indexed, *_ = numbers = node.params["dimension_numbers"]
+    kept = [
+        n for n in range(rank) if n not in (*dropped, *numbers.operand_batching_dims)
+    ]
+    parts = node.output if node.name in READS else node.inputs[2]
+    return Windows(indexed, spread(places, kept, rank, None), parts)
+
+
+def positions(
+    node: Node,
+    value_of: Callable[[Any], np.ndarray],
+    whole: Sequence[int],
+    parts: Sequence[int],
+) -> np.ndarray:
+    """Where each entry of the parts lies in the whole. Both shapes may be shortened."""
+    indexed, places, _ = windows(node)
+    if node.name.startswith("dynamic"):
+        starts = np.array([value_of(x) for x in node.inputs[-len(whole) :]])
+    elif node.params["dimension_numbers"].operand_batching_dims:
+        raise UnknownError
+    else:
+        starts = value_of(node.inputs[1])
+    # Each entry of the parts lies at its window's start, plus its place in that.
+    grid = np.indices(parts, sparse=True)
+    starts = starts[*(x for n, x in enumerate(grid) if n not in places)]
+    position = [0 if place is None else grid[place] for place in places]
+    for number, axis in enumerate(indexed):
+        position[axis] = position[axis] + starts[..., number].astype(int)
+    try:
+        found = np.broadcast_to(np.ravel_multi_index(position, whole), parts).ravel()
+    except ValueError:  # An index is out of bounds.
+        raise UnknownError from None
+    if node.name in UPDATES and len(set(found)) < len(found):
+        raise UnknownError
+    return found
+
+
+def through_windows(node: Node, *arrays: np.ndarray) -> np.ndarray:
+    """The result of one of the `READS` or the `UPDATES`."""
+    values = dict(zip(map(id, node.inputs), arrays, strict=True))
+    whole, parts = arrays[0], windows(node).parts
+    found = positions(node, lambda x: values[id(x)], whole.shape, parts.aval.shape)
+    if node.name in READS:
+        return np.take(whole, found).reshape(parts.aval.shape)
+    new = values[id(parts)].ravel()
+    result = whole.astype(np.result_type(whole, new)).ravel()
+    combine = _COMBINATIONS.get(node.name)
+    result[found] = combine(result[found], new) if combine else new
+    return result.reshape(whole.shape)
 
 
 def spread(items: Sequence[Any], places: Sequence[int], count: int, fill: Any) -> Any:

@@ -1,7 +1,6 @@
 """Calls a function as one equation, whose results have no derivative.
 
-The function is traced again when it is lowered, so XLA sees all of it. Unlike the
-equations that a pass traces itself, it may use constants inside a `shard_map`.
+The function is traced again when it is lowered, so XLA sees all of it.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,9 +16,19 @@ opaque_p = Primitive("without_derivative")
 opaque_p.multiple_results = True
 
 
-def without_derivative(function: _Function, *arrays: jax.Array) -> list[jax.Array]:
-    """`function(*arrays)`, which must be constant wherever it is continuous."""
-    return list(opaque_p.bind(*arrays, function=function))
+def constant(function: _Function) -> jax.Array:
+    """The one array that `function()` returns."""
+    result: jax.Array = opaque_p.bind(function=function)[0]
+    return result
+
+
+def holds(test: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """`test(*arrays)`. Under `vmap` it holds for all the batch or for none of it.
+
+    A `cond` on it then stays a branch, and does not run both sides.
+    """
+    result: jax.Array = opaque_p.bind(*arrays, function=lambda *xs: [test(*xs)])[0]
+    return result
 
 
 def _call(*arrays: jax.Array, function: _Function) -> Sequence[jax.Array]:
@@ -31,15 +40,15 @@ def _abstract_eval(*types: Any, function: _Function) -> Any:
 
 
 def _jvp(primals: Sequence[jax.Array], _: Any, *, function: _Function) -> Any:
-    results = without_derivative(function, *primals)
+    results = opaque_p.bind(*primals, function=function)
     return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
 
 
 def _batch(
     arrays: Sequence[jax.Array], axes: Sequence[int | None], *, function: _Function
-) -> tuple[list[jax.Array], list[int]]:
-    results = without_derivative(jax.vmap(function, tuple(axes)), *arrays)
-    return results, [0] * len(results)
+) -> tuple[list[jax.Array], list[None]]:
+    each = jax.vmap(function, tuple(axes))
+    return [holds(lambda *xs: each(*xs)[0].all(), *arrays)], [None]
 
 
 opaque_p.def_impl(_call)

@@ -10,7 +10,7 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, primitives
@@ -21,25 +21,35 @@ from jax_cutensor._options import Options, current_options
 from jax_cutensor._primitive import solving
 from jax_cutensor._program import hijax
 from jax_cutensor._program.capture import capture
-from jax_cutensor._program.constants import constants_of
+from jax_cutensor._program.constants import UNKNOWN_CALLER, Caller, constants_of
+from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.interception import Runner, called_by, intercepting
 from jax_cutensor._program.rules import optimise
+from jax_cutensor._program.samples import Samples
 
+
+class _Version(NamedTuple):
+    """A rewritten jaxpr, and the answers that its caller gave on the way.
+
+    `None` stands for no change: the jaxpr itself would keep its own entry alive.
+    """
+
+    jaxpr: Any | None
+    answers: dict[Var, Any]
+
+
+# A jitted function may be given other constant operators by any number of programs.
+_MOST_VERSIONS = 64
 # JAX keys its executables on a jaxpr's identity, so each must be rewritten only once.
-# `None` stands for no change: the jaxpr itself would keep its own entry alive.
-_rewritten: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = (
+_rewritten: weakref.WeakKeyDictionary[Any, dict[Hashable, list[_Version]]] = (
     weakref.WeakKeyDictionary()
 )
 # A JVP rule is written in terms of its tangents, and any operand there may be one.
 _has_tangents = contextvars.ContextVar("has_tangents", default=False)
 
 
-def rewrite(value: Any, options: Options, fixed: frozenset[Var] = frozenset()) -> Any:
-    """Rewrites the jaxprs in a parameter. It is the same object if none changes.
-
-    Args:
-      fixed: those of a jaxpr's inputs that its caller gives constants.
-    """
+def rewrite(value: Any, options: Options, caller: Caller = UNKNOWN_CALLER) -> Any:
+    """Rewrites the jaxprs in a parameter. It is the same object if none changes."""
     if isinstance(value, tuple):
         items = [rewrite(item, options) for item in value]
         if _are_identical(items, value):
@@ -47,13 +57,18 @@ def rewrite(value: Any, options: Options, fixed: frozenset[Var] = frozenset()) -
         return getattr(value, "_make", tuple)(items)  # It may be a named tuple.
     if not isinstance(value, Jaxpr | ClosedJaxpr):
         return value
-    versions = _rewritten.setdefault(value, {})
-    key = options, _has_tangents.get(), fixed
-    if key not in versions:
-        new = versions.setdefault(key, _rewrite_jaxpr(value, options, fixed))
-        if new is not None:
-            _rewritten.setdefault(new, {})[key] = None  # It needs no second pass.
-    return versions[key] or value
+    key = options, _has_tangents.get(), caller.fixed
+    versions = _rewritten.setdefault(value, {}).setdefault(key, [])
+    for new, answers in versions:
+        if all(caller.samples(x) == answer for x, answer in answers.items()):
+            return new or value
+    asked: dict[Var, Any] = {}
+    noting = caller._replace(samples=lambda x: asked.setdefault(x, caller.samples(x)))
+    new = _rewrite_jaxpr(value, options, noting)
+    versions[:] = [*versions[-_MOST_VERSIONS:], _Version(new, asked)]
+    if new is not None:  # It needs no second pass.
+        _rewritten.setdefault(new, {})[key] = [_Version(None, {})]
+    return new or value
 
 
 def rewriting_calls(options: Options | None) -> contextlib.AbstractContextManager[None]:
@@ -70,15 +85,31 @@ def run_piecewise(options: Options | None, thunk: Callable[[], Any]) -> Any:
         return thunk()
 
 
-def _rewrite_jaxpr(jaxpr: Any, options: Options, fixed: frozenset[Var]) -> Any | None:
+def _rewrite_jaxpr(jaxpr: Any, options: Options, caller: Caller) -> Any | None:
     constants, bare = constants_of(jaxpr), getattr(jaxpr, "jaxpr", jaxpr)
     if bare is not jaxpr and not constants:  # Older JAX wraps one to attach those.
-        inner = rewrite(bare, options, fixed)
+        inner = rewrite(bare, options, caller)
         return None if inner is bare else jaxpr.replace(jaxpr=inner)
-    constants |= dict.fromkeys(fixed)
-    equations = [_rewrite_parameters(x, options, constants) for x in bare.eqns]
+    constants |= dict.fromkeys(caller.fixed)
+
+    @functools.cache
+    def samples() -> Samples:
+        return Samples(Graph(bare.eqns, bare.outvars, options, constants, caller))
+
+    def passed(equation: JaxprEqn, x: Var) -> Any:
+        """An eager call has new constants each time, and would be compiled for each."""
+        return None if caller.is_eager else samples().passed(equation, x)
+
+    equations = [
+        _rewrite_parameters(
+            x,
+            options,
+            Caller(_fixed_inputs(x, constants), functools.partial(passed, x)),
+        )
+        for x in bare.eqns
+    ]
     equations = optimise(
-        equations, bare.outvars, options, constants, _has_tangents.get()
+        equations, bare.outvars, options, constants, caller, _has_tangents.get()
     )
     if _are_identical(equations, bare.eqns):
         return None
@@ -86,13 +117,13 @@ def _rewrite_jaxpr(jaxpr: Any, options: Options, fixed: frozenset[Var]) -> Any |
 
 
 def _rewrite_parameters(
-    equation: JaxprEqn, options: Options, constants: Collection[Var]
+    equation: JaxprEqn, options: Options, caller: Caller
 ) -> JaxprEqn:
     if _compat.is_compiled_apart(equation):
         return equation
-    fixed = _fixed_inputs(equation, constants)
     params = {
-        name: _parameter(name, x, options, fixed) for name, x in equation.params.items()
+        name: _parameter(name, x, options, caller)
+        for name, x in equation.params.items()
     }
     if _are_identical(params.values(), equation.params.values()):
         return equation
@@ -110,7 +141,7 @@ def _fixed_inputs(equation: JaxprEqn, constants: Collection[Var]) -> frozenset[V
 
 
 def _parameter(
-    name: str, value: Any, options: Options, fixed: frozenset[Var] = frozenset()
+    name: str, value: Any, options: Options, caller: Caller = UNKNOWN_CALLER
 ) -> Any:
     if name in _compat.RULE_TRACERS:
         return _called_by(
@@ -120,7 +151,7 @@ def _parameter(
         return called_by(functools.partial(_run_rule, options), value)
     if name == hijax.PARAMETER:
         return hijax.edited(value, functools.partial(_hijax_parameter, options))
-    return rewrite(value, options, fixed)
+    return rewrite(value, options, caller)
 
 
 def _hijax_parameter(options: Options, name: str, value: Any) -> Any:

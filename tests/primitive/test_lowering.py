@@ -201,3 +201,20 @@ def test_xla_gets_the_dot_that_jnp_einsum_would_give_it(subscripts):
 
     (theirs,) = dots(jnp.einsum)
     assert dots(contract) == [theirs]
+
+
+@pytest.mark.parametrize(
+    ("then", "is_fenced"),
+    [
+        (lambda y, _: y.at[0].set(1), True),
+        (lambda y, _: jax.jit(lambda y: y.ravel().at[:64].add(1))(y), True),
+        (lambda y, _: jnp.sin(y).at[0].set(1), False),
+        (lambda y, stack: stack.at[0].set(y), False),
+    ],
+)
+def test_only_a_result_that_is_updated_is_fenced(then, is_fenced):
+    def f(x, stack):
+        return then(contract("ab,bc->ac", x, x), stack)
+
+    program = cuda_program(f, abstract((64, 64)), abstract((3, 64, 64)))
+    assert ("optimization_barrier" in program) == is_fenced

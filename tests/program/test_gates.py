@@ -17,10 +17,11 @@ from tests.helpers import (
     assert_close,
     equations,
     merged_away,
-    primitives,
     random,
     with_gradients,
 )
+
+pytestmark = pytest.mark.usefixtures("free_checks")
 
 # Four qubits, and enough other entries that merging pays.
 SHAPE = 2, 2, 2, 2**12, 2, 8
@@ -54,11 +55,11 @@ GATES = {
     "a mask": lambda x, _: jnp.where(along(SIGNS > 0, 1), x, jnp.flip(x, 4)),
     "a Hadamard": lambda x, _: jnp.stack([x[0] + x[1], x[0] - x[1]]) / jnp.sqrt(2),
     "a Pauli rotation": lambda x, t: t * x - 1j * jnp.flip(x, (0, 4)),
-    "a partial swap": lambda x, t: x + t * jnp.swapaxes(x, 1, 4),
+    "a partial swap": lambda x, t: x + 0.3j * t * jnp.swapaxes(x, 1, 4),
     "a controlled dot": lambda x, t: x.at[1].set(turn(t * HADAMARD, x[1], 1)),
     "phases": lambda x, t: x * jnp.exp(1j * t * along(SIGNS, 1) * along(SIGNS, 4)),
     "a batch of angles": lambda x, t: jnp.stack(
-        [x[1] * jnp.cos(t * np.arange(8)), x[0]]
+        [x[1] * jnp.exp(1j * t * np.arange(8)), x[0]]
     ),
     "a dynamic update": lambda x, t: lax.dynamic_update_slice_in_dim(
         x, t * x[1:], 1, 0
@@ -79,7 +80,7 @@ OTHERS = {
 
 def layer(matrix, psi, axes=QUBITS):
     for axis in axes:
-        psi = turn(matrix if axis < 5 else np.tri(8), psi, axis)
+        psi = turn(matrix if axis < 5 else np.linalg.qr(np.tri(8))[0], psi, axis)
     return psi
 
 
@@ -96,16 +97,17 @@ def between_dots(gate):
 
 
 def arguments(dtype="complex128"):
-    return random(SHAPE, dtype), random((2, 2), dtype), np.finfo(dtype).dtype.type(0.7)
+    unitary = np.linalg.qr(random((2, 2), dtype, seed=1))[0]
+    return random(SHAPE, dtype), unitary, np.finfo(dtype).dtype.type(0.7)
 
 
 def large(function, *arrays):
     """The primitives that touch a large array, but for views that cost nothing."""
     return collections.Counter(
         each.primitive.name
-        for each in equations(function, *arrays)
+        for each in equations(function, *arrays, usual=True)
         if any(x.aval.size >= 2**16 for x in each.invars)
-        and each.primitive.name not in ("reshape", "jit")
+        and each.primitive.name not in ("reshape", "jit", "cond", "remat2")
     )
 
 
@@ -390,7 +392,8 @@ def test_pairs_with_the_constants_of_a_scan_s_body_are_batched():
         return lax.scan(trip, psi, matrices)[0]
 
     arrays = random(SHAPE), random((2, 12, 2, 2))
-    assert primitives(accelerate(circuit), *arrays).count(PAIR) == 1
+    found = equations(accelerate(circuit), *arrays, usual=True)
+    assert sum(each.primitive.name == PAIR for each in found) == 1
     assert_same(circuit, *arrays)
 
 

@@ -23,10 +23,12 @@ from tests.helpers import (
 )
 from tests.random_programs.checking import check as check_random_program
 
+pytestmark = pytest.mark.usefixtures("free_checks")
+
 SITES, SIDE = 8, 4
 PSI = random((SIDE,) * SITES, "complex128") / SIDE ** (SITES / 2)
-GATES = random((6, SIDE, SIDE), "complex128", seed=1) / SIDE**0.5
-UNITARIES = np.linalg.qr(GATES)[0]
+GENERIC = random((6, SIDE, SIDE), "complex128", seed=1) / SIDE**0.5
+GATES, ORTHOGONAL = np.linalg.qr(GENERIC)[0], np.linalg.qr(GENERIC.real)[0]
 WIRES = string.ascii_lowercase[:SITES]
 
 
@@ -53,14 +55,16 @@ def by_matmul(gate, psi, site):
 
 
 def by_jit(gate, psi, site):
-    return jax.jit(lambda g, x: apply(g * GATES[0], x, site))(gate, psi)
+    return jax.jit(lambda g, x: apply(g * GATES[0, 0] / abs(GATES[0, 0]), x, site))(
+        gate, psi
+    )
 
 
 def passes(function, *arguments):
     """Its pairs that read or write a whole state."""
     return [
         equation
-        for equation in equations(function, *arguments)
+        for equation in equations(function, *arguments, usual=True)
         if "cutensor" in equation.primitive.name
         and max(x.aval.size for x in equation.invars) >= PSI.size // 4
     ]
@@ -116,8 +120,10 @@ CHAINS = {
 
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_chain_is_one_pass(name):
-    assert len(passes(accelerate(CHAINS[name]), GATES, PSI)) == 1
-    agree(CHAINS[name], GATES, PSI)
+    gates = ORTHOGONAL + 0j if name == "real gates" else GATES
+    assert len(passes(accelerate(CHAINS[name]), gates, PSI)) == 1
+    agree(CHAINS[name], gates, PSI)
+    agree(CHAINS[name], GENERIC, PSI)
 
 
 def test_the_gradient_of_a_merged_chain(route):
@@ -152,7 +158,9 @@ def test_building_the_operators_takes_no_dot_and_no_launch_for_each():
     def sums(layers):
         f = functools.partial(chain, sites=[*range(SITES)] * layers)
         gates = abstract((SITES * layers, SIDE, SIDE), "complex64")
-        names = primitives(accelerate(f), gates, abstract(PSI.shape, "complex64"))
+        psi = abstract(PSI.shape, "complex64")
+        found = equations(accelerate(f), gates, psi, usual=True)
+        names = [equation.primitive.name for equation in found]
         assert "dot_general" not in names
         assert names.count("cutensor_contract") <= SITES // 2
         return names.count("reduce_sum")
@@ -177,13 +185,15 @@ def test_merged_operators_are_not_all_held_at_once():
 
 
 def test_multiplying_broad_operators_stores_no_more_than_the_state():
-    def f(matrices, x):
+    matrices = np.linalg.qr(random((4, 128, 128)))[0]
+
+    def f(x):
         return functools.reduce(lambda x, matrix: matrix @ x, matrices, x)
 
-    arguments = random((4, 128, 128)) / 128**0.5, random((128, 16384))
+    arguments = [random((128, 16384))]
     found = equations(accelerate(f), *arguments)
     assert merged_away(accelerate(f), *arguments) == 3
-    assert max(e.outvars[0].aval.size for e in found) == arguments[1].size
+    assert max(e.outvars[0].aval.size for e in found) == arguments[0].size
     dots = [e for e in found if e.primitive.name == "dot_general"]
     assert {e.params["precision"] for e in dots} == {(lax.Precision.HIGHEST,) * 2}
     agree(f, *arguments)
@@ -254,17 +264,21 @@ def test_a_sharding_is_not_disturbed(kind):
     assert_close(result, chain(GATES, whole), 1e-13)
 
 
-def test_the_gradient_of_a_chain_and_its_observables_in_a_shard_map():
-    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
+@pytest.mark.parametrize(
+    ("gates", "is_inside"), [(GATES, False), (GATES, True), (GENERIC, False)]
+)
+def test_the_gradient_of_a_chain_and_its_observables_in_a_shard_map(gates, is_inside):
+    mesh = jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices("cpu"))
 
-    @functools.partial(jax.shard_map, in_specs=(P(), P("x")), out_specs=P())
-    def loss(gates, psi):
+    def local(gates, psi):
         return lax.psum(energy(gates, chain(gates, psi)), "x")
 
+    mapped = jax.shard_map(in_specs=(P(), P("x")), out_specs=P(), axis_names={"x"})
+    fast = mapped(accelerate(local)) if is_inside else accelerate(mapped(local))
     with jax.set_mesh(mesh):
-        arguments = GATES, jax.device_put(np.concatenate([PSI, -PSI]), P("x"))
-        assert merged_away(accelerate(loss), *arguments)
-        ours, theirs = (jax.jit(jax.grad(f)) for f in (accelerate(loss), loss))
+        arguments = gates, jax.device_put(np.concatenate([PSI, -PSI]), P("x"))
+        assert primitives(fast, *arguments).count("cond") == 2
+        ours, theirs = (jax.jit(jax.grad(f)) for f in (fast, mapped(local)))
         assert_close(ours(*arguments), theirs(*arguments), 1e-13)
 
 
@@ -274,16 +288,12 @@ def energy(gates, psi):
     return sum(jnp.vdot(psi, apply(gate, psi, site)) for gate, site in terms).real
 
 
-@pytest.mark.parametrize("gates", [GATES, UNITARIES], ids=["any", "unitary"])
+@pytest.mark.parametrize("gates", [GENERIC, GATES], ids=["any", "unitary"])
 def test_observables_share_a_density_matrix(gates):
-    (guard,) = (
-        each
-        for each in equations(accelerate(energy), GATES, PSI)
-        if each.primitive.name == "cond"
-    )
-    _, usual = map(jax.extend.core.jaxpr_as_fun, guard.params["branches"])
-    assert len(passes(usual, *(x.aval for x in guard.invars[1:]))) <= 2
-    assert len(passes(accelerate(energy), GATES, PSI)) <= 2 + 2 * len(GATES)
+    names = primitives(accelerate(energy), GATES, PSI)
+    assert names.count("cond") == 1
+    assert len(passes(accelerate(energy), GATES, PSI)) <= 2
+    assert names.count("cutensor_contract") <= 2 + 2 * len(GATES)
     agree(energy, gates, PSI)
     ours, theirs = (jax.jit(jax.grad(f, (0, 1))) for f in (accelerate(energy), energy))
     assert_close(ours(gates, PSI), theirs(gates, PSI), 1e-13)
@@ -302,8 +312,8 @@ def test_an_operator_may_depend_on_an_observable_of_the_same_state():
     def f(gates, psi):
         return energy(gates * jnp.cos(energy(gates, psi)), psi) + energy(gates, psi)
 
-    assert merged_away(accelerate(f), UNITARIES, PSI)
-    agree(f, UNITARIES, PSI)
+    assert merged_away(accelerate(f), GATES, PSI)
+    agree(f, GATES, PSI)
 
 
 @pytest.mark.parametrize("seed", [16, 18, 19, 33])

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 from jax_cutensor import accelerate
-from tests.helpers import merged_away, random
+from tests.helpers import merged_away, random, widen
 from tests.random_programs.extremes import check as check_extreme_program
 
-pytestmark = pytest.mark.any_jax
+pytestmark = [pytest.mark.any_jax, pytest.mark.usefixtures("free_checks")]
 
 QUBITS = 19
 EYE = np.eye(2, dtype="float32")
@@ -147,6 +148,48 @@ def test_powers_of_an_operator_that_is_far_from_normal():
     expected = (power @ PSI.reshape(2, -1)).ravel()
     plain = np.max(abs(jax.jit(run)(gates, PSI) - expected))
     assert np.max(abs(merged(run, gates, PSI) - expected)) < 8 * plain
+
+
+def traced_or_constant(run, gates, *others):
+    """A program's result, with its operators as arguments and as constants."""
+    return [
+        merged(run, gates, *others),
+        jax.jit(accelerate(functools.partial(run, gates)))(*others),
+    ]
+
+
+def test_a_state_that_meets_only_the_least_entry_of_a_product():
+    psi = np.kron([0, 1], REST).astype("f")
+    gates = np.array([np.diag([1e4, 1])] * 16, "f")
+    for result in traced_or_constant(functools.partial(circuit, [0] * 16), gates, psi):
+        assert_near(result, psi)
+
+
+def test_a_product_that_nearly_annihilates_the_state_between_two_gauges():
+    def run(gates, first, last, psi):
+        psi = lax.optimization_barrier(gate(first, psi, 0))
+        psi = circuit([1, 1, 0, 0, 2, 2], gates, psi)
+        return gate(last, lax.optimization_barrier(psi), 0)
+
+    g, h = (
+        np.array([V, W]).T @ np.diag([1, 1e-3]) @ x for x in ([V, W], [V + W, V - W])
+    )
+    gates = np.array([EYE, EYE, np.linalg.inv(g), h, EYE, EYE], "f")
+    others = g.astype("f"), np.linalg.inv(h).astype("f"), PSI
+    exact = jax.jit(run)(*map(widen, (gates, *others)))
+    plain = np.max(abs(jax.jit(run)(gates, *others) - exact))
+    for result in traced_or_constant(run, gates, *others):
+        assert np.max(abs(result - exact)) < 8 * plain
+
+
+def test_a_state_times_its_cotangent_may_be_out_of_range():
+    def loss(gates, psi):
+        return jnp.sum(circuit(range(6), gates, psi) * (1e-20 * PSI))
+
+    arguments = np.array([1e5 * EYE] * 6), 1e-30 * PSI
+    assert merged_away(accelerate(loss), *arguments)
+    for by_gates, _ in gradients(loss, *arguments):
+        assert_near(by_gates[0], 1e-25 * np.outer([0.6, 0.8], [0.6, 0.8]), 1e-4)
 
 
 @pytest.mark.parametrize("is_traced", [True, False])

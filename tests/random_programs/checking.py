@@ -5,7 +5,7 @@ import jax
 import numpy as np
 
 from jax_cutensor import accelerate
-from tests.helpers import assert_close, merged_away, with_gradients
+from tests.helpers import assert_close, checking_for_free, merged_away, with_gradients
 from tests.random_programs.drawing import Program
 
 
@@ -39,7 +39,11 @@ def attempt(check, seed):
     """The pairs that merging saved, or `None` if the program failed."""
     start = time.perf_counter()
     try:
-        with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+        with (
+            jax.enable_x64(True),
+            jax.default_matmul_precision("highest"),
+            checking_for_free(),
+        ):
             merged = check(seed)
     except Exception:
         hint = f"Repeat with --first {seed} --count 1"

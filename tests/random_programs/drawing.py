@@ -15,18 +15,30 @@ from jax_cutensor import contract
 _LEAST_ENTRIES = 1 << 15
 
 
+def _made_of_angles(operator):
+    """Angles, and a function that gives its columns those phases, if it is complex."""
+    angles = operator.real[*(0 for _ in operator.shape[1:]), ...]
+    if operator.dtype.kind == "c":
+        return angles, lambda x: operator * jnp.exp(1j * x)
+    return angles, lambda _: jnp.asarray(operator)
+
+
 class Program:
-    """`run(psi, operators)` returns arrays. Each statement maps a state to a state."""
+    """`run(psi, operators)` returns arrays. Each statement maps a state to a state.
+
+    Its operators are of one `kind`: generic, unitary, or made in it from angles.
+    """
 
     def __init__(self, seed):
         self.random = rng = np.random.default_rng(seed)
+        self.kind = ("angles", "unitary", "angles", "generic")[seed % 4]
         extents = [(2,), (2, 2, 4), (2, 3), (2, 3, 5, 1)][rng.integers(4)]
         self.shape = ()
         while math.prod(self.shape) < _LEAST_ENTRIES:
             self.shape += (int(rng.choice(extents)),)
         self.width = rng.choice(["float32", "float64"], p=[0.3, 0.7]).item()
         self.is_complex = rng.random() < 0.75
-        self.operators, self._apart = [], lambda x: x
+        self.operators, self._makers, self._apart = [], [], lambda x: x
         self.psi = self._array(self.shape, self.is_complex and rng.random() < 0.8)
         self._body = self._block(depth=0)
         self._observables = [
@@ -47,7 +59,8 @@ class Program:
         return arrays
 
     def run(self, *arrays):
-        def one(psi, *operators):
+        def one(psi, *given):
+            operators = [make(x) for make, x in zip(self._makers, given, strict=True)]
             phi = self._body(psi, operators)
             return phi, [observe(phi, psi, operators) for observe in self._observables]
 
@@ -69,9 +82,15 @@ class Program:
         """The number of a new argument. Some are real, and some narrower."""
         is_complex = self.is_complex and self.random.random() < 0.7
         x = self._array(shape, is_complex, terms**-0.5)
+        if self.kind != "generic" and x.size == terms**2:
+            x = np.linalg.qr(x.reshape(terms, terms))[0].reshape(shape)
+        elif self.kind != "generic" and terms == 1:
+            x = np.asarray(x / abs(x))
         if self.random.random() < 0.1:
             x = x.astype("complex64" if is_complex else "float32")
-        self.operators.append(x)
+        given, make = _made_of_angles(x) if self.kind == "angles" else (x, jnp.asarray)
+        self.operators.append(given)
+        self._makers.append(make)
         return len(self.operators) - 1
 
     def _pick(self, *choices):
@@ -84,13 +103,13 @@ class Program:
     def _block(self, depth):
         plain = [self._gate] * 4 + [self._matmul, self._mpo, self._diagonal, self._view]
         plain += [self._by_slices, self._mixed, self._mixed]
-        plain += [self._broadcast, self._not_linear]
+        plain += [self._broadcast, self._not_linear, self._layer, self._layer]
         nested = [self._sum, self._shared, self._scan, self._wrapped, self._feedback]
         statements = [
             self._pick(*nested)(depth + 1)
             if depth < 2 and self.random.random() < 0.25 / (1 + depth)
             else self._pick(*plain)()
-            for _ in range(self.random.integers(*[(6, 16), (2, 9), (1, 3)][depth]))
+            for _ in range(self.random.integers(*[(5, 12), (2, 7), (1, 3)][depth]))
         ]
         return lambda psi, ops: functools.reduce(
             lambda x, f: f(x, ops), statements, psi
@@ -117,6 +136,13 @@ class Program:
             by_tensordot,
             jax.jit(by_tensordot),
         )
+
+    def _layer(self):
+        """Steps on a few axes, which are likely to merge."""
+        sites = self.random.choice(len(self.shape), 3, replace=False).tolist()
+        steps = [self._gate([site]) for site in sites]
+        steps += [self._by_slices(sites[:2]), self._gate(sites[1:])]
+        return lambda psi, ops: functools.reduce(lambda x, f: f(x, ops), steps, psi)
 
     def _matmul(self):
         """Two neighbouring axes are joined, brought to the front and multiplied."""

@@ -7,41 +7,14 @@ a factor varies along it. The region treats all the places along any other alike
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from jax_cutensor._program.gates.regions import READS, UPDATES, Factor, Region, Step
+from jax_cutensor._program.gates.regions import Factor, Region, Step
 from jax_cutensor._program.linear import Dense
-from jax_cutensor._program.movement import spread
-from jax_cutensor._program.node import Node
+from jax_cutensor._program.movement import READS, UPDATES, spread, windows
 
 # For each axis of a piece, the axis of the source that it is, if any.
 Labels: TypeAlias = tuple[int | None, ...]
-
-
-class Windows(NamedTuple):
-    """The parts of an array that a node reads or updates.
-
-    Attributes:
-      indexed: the axes of the array along which the indices say where one starts.
-      places: for each axis of the array, where it lies among the axes of the parts.
-    """
-
-    indexed: Sequence[int]
-    places: Labels
-    parts: Any
-
-
-def windows(node: Node) -> Windows:
-    rank = node.types[0].ndim
-    if node.name.startswith("dynamic"):
-        parts = node.output if node.name in READS else node.inputs[1]
-        return Windows(range(rank), tuple(range(rank)), parts)
-    places, dropped, indexed, *_ = numbers = node.params["dimension_numbers"]
-    kept = [
-        n for n in range(rank) if n not in (*dropped, *numbers.operand_batching_dims)
-    ]
-    parts = node.output if node.name in READS else node.inputs[2]
-    return Windows(indexed, spread(places, kept, rank, None), parts)
 
 
 class Axes:

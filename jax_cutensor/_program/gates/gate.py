@@ -16,6 +16,7 @@ from jax_cutensor._program.gates import matrices, regions
 from jax_cutensor._program.gates.axes import Axes
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense, View, pair_equation, undivided
+from jax_cutensor._program.movement import UnknownError
 from jax_cutensor._program.node import SMALLNESS, Node, variables
 
 # An operator is first worked out in NumPy, so these bound the time of rewriting.
@@ -114,7 +115,7 @@ def gate_into(node: Node, graph: Graph) -> Gate | None:
 
     try:
         found = matrices.matrix(region, axes, sorted(axes.open), stand_in, graph)
-    except matrices.UnknownError:
+    except UnknownError:
         return None
     found = found.reshape(len(found), diagonal, -1)
     entries = found != 0

@@ -16,10 +16,11 @@ from jax import lax
 from opt_einsum import get_symbol
 
 from jax_cutensor._program import movement
-from jax_cutensor._program.gates.axes import Axes, Labels, windows
-from jax_cutensor._program.gates.regions import READS, UPDATES, Factor, Region, Step
+from jax_cutensor._program.gates.axes import Axes, Labels
+from jax_cutensor._program.gates.regions import Factor, Region, Step
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense
+from jax_cutensor._program.movement import READS, UPDATES, UnknownError, windows
 
 _Rows: TypeAlias = list[Any]
 
@@ -31,10 +32,6 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "neg": operator.neg,
     "convert_element_type": lambda x: x,
 }
-
-
-class UnknownError(Exception):
-    """Where a region's entries go is not known before it runs."""
 
 
 def matrix(
@@ -145,35 +142,16 @@ class _Run:
         return [[every[n] for n in result.flat] for result in results]
 
     def _through_windows(self, step: Step) -> _Rows:
-        node, (indexed, places, parts) = step.node, windows(step.node)
+        node, (_, places, parts) = step.node, windows(step.node)
         whole = node.inputs[0] if node.name in READS else node.output
         labels, shape = self._axes.labels[whole], self._axes.local_shape(whole)
         rows = self._rows(step.operands[0], labels, whole.aval.shape)
         kept = {place: labels[n] for n, place in enumerate(places) if place is not None}
         own = tuple(map(kept.get, range(parts.aval.ndim)))
         local = self._axes.shortened(parts.aval.shape, own)
-        if node.name.startswith("dynamic"):
-            starts = np.array([self._known(x) for x in node.inputs[-len(shape) :]])
-        elif node.params["dimension_numbers"].operand_batching_dims:
-            raise UnknownError
-        else:
-            starts = self._known(node.inputs[1])
-        # Each entry of the parts lies at its window's start, plus its place in that.
-        grid = np.indices(local, sparse=True)
-        starts = starts[*(x for n, x in enumerate(grid) if n not in kept)]
-        position = [0 if place is None else grid[place] for place in places]
-        for number, axis in enumerate(indexed):
-            position[axis] = position[axis] + starts[..., number].astype(int)
-        try:
-            found = np.broadcast_to(
-                np.ravel_multi_index(position, shape), local
-            ).ravel()
-        except ValueError:  # An index is out of bounds.
-            raise UnknownError from None
+        found = movement.positions(node, self._known, shape, local)
         if node.name in READS:
             return [rows[n] for n in found]
-        if len(set(found)) < len(found):
-            raise UnknownError
         new = self._rows(
             step.operands[node.inputs.index(parts, 1)], own, parts.aval.shape
         )

@@ -11,11 +11,10 @@ from jax.extend.core import Var
 from jax_cutensor._program import movement
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense, Widening, undivided
+from jax_cutensor._program.movement import READS, UPDATES
 from jax_cutensor._program.node import SMALLNESS, Node
 
 SUMS = "add", "add_any", "sub"
-UPDATES = "scatter", "scatter-add", "scatter-mul", "dynamic_update_slice"
-READS = "gather", "dynamic_slice"
 NAMES = {*movement.NAMES, *SUMS, *UPDATES, *READS, "mul", "div", "neg", "select_n"}
 
 # On a smaller state, XLA's fusions cost no more than building an operator would.

@@ -17,8 +17,9 @@ import numpy as np
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import ValueOf
 from jax_cutensor._program.merged.links import Link
+from jax_cutensor._program.merged.small_products import stacks
 from jax_cutensor._program.modes import Modes
-from jax_cutensor._program.opaque import without_derivative
+from jax_cutensor._program.opaque import holds
 
 # The overlaps of a column with the others may add up to this share of its own square.
 _MOST_OVERLAP = 15 / 16
@@ -30,7 +31,7 @@ _MOST_SCALE = 256
 def act_apart(links: Sequence[Link], modes: Modes) -> bool:
     """Whether no operator acts on what another gives, so that each is judged alone."""
     uses = collections.Counter(m for x in links for m in modes.finest(x.operator.modes))
-    return all(uses[m] == 1 for link in links for m in "".join(_kinds(link, modes)[1:]))
+    return all(uses[m] == 1 for link in links for m in "".join(link.kinds(modes)[1:]))
 
 
 def known_matrices(
@@ -39,7 +40,7 @@ def known_matrices(
     """Each operator as a stack of matrices, if all are constants."""
     if any(graph.constant(x) is None for link in links for x in link.needs):
         return None
-    return [_matrices(link, link.array(graph.constant), modes) for link in links]
+    return [link.matrices(link.array(graph.constant), modes) for link in links]
 
 
 def are_unitary(matrices: Sequence[np.ndarray]) -> bool:
@@ -53,39 +54,13 @@ def cannot_cancel(links: Sequence[Link], value_of: ValueOf, modes: Modes) -> jax
 
     Unitary and diagonal operators have such columns. The answer depends on no state.
     """
-    matrices = (_matrices(x, jnp.asarray(x.array(value_of)), modes) for x in links)
-    return without_derivative(_are_all_safe, *matrices)[0]
+    matrices = (x.matrices(jnp.asarray(x.array(value_of)), modes) for x in links)
+    return holds(_are_all_safe, *matrices)
 
 
-def _matrices(link: Link, operator: Any, modes: Modes) -> Any:
-    tensor, kinds = modes.tensor(link.operator), _kinds(link, modes)
-    order = [tensor.modes.index(mode) for mode in "".join(kinds)]
-    return (
-        operator.reshape(tensor.shape).transpose(order).reshape(*map(modes.size, kinds))
-    )
-
-
-def _kinds(link: Link, modes: Modes) -> tuple[str, str, str]:
-    """The operator's batch, row and column modes."""
-    own, before, after = (
-        modes.finest(node.modes) for node in (link.operator, link.state, link.result)
-    )
-    return (
-        "".join(mode for mode in own if mode in before and mode in after),
-        "".join(mode for mode in own if mode not in before),
-        "".join(mode for mode in own if mode not in after),
-    )
-
-
-def _are_all_safe(*matrices: jax.Array) -> list[jax.Array]:
-    # XLA turns a stack of equal constants into a broadcast, which it does not fold.
-    rows = collections.defaultdict(list)
-    for x in matrices:
-        rows[x.shape[1:], x.dtype].append(x.ravel())
-    stacks = (
-        jnp.concatenate(xs).reshape(-1, *shape) for (shape, _), xs in rows.items()
-    )
-    return [functools.reduce(jnp.logical_and, map(are_safe, stacks))]
+def _are_all_safe(*operators: jax.Array) -> Any:
+    answers = (are_safe(x.reshape(-1, *x.shape[2:])) for x in stacks(operators))
+    return functools.reduce(jnp.logical_and, answers)
 
 
 def are_safe(stack: Any) -> Any:

@@ -23,8 +23,7 @@ from jax_cutensor._program.node import SMALLNESS
 
 _CANDIDATES = 64  # So that a wide circuit takes no longer for each gate.
 _GIVING_UP = 2.0  # A group stops growing at this many times its best cost for a gate.
-# The entries of a long product can span more than the dtype's range, and a state may
-# meet only the least of them. So at most this many operators of a group act in turn.
+# The search for an order of products is quadratic in the operators that act in turn.
 _MOST_IN_TURN = 16
 # So many diagonal gates in turn, each on several modes, get a pass of their own. Among
 # other operators they would make each product long, and slow to build.
@@ -46,8 +45,14 @@ class Group(NamedTuple):
 def groups(links: Sequence[Link], modes: Modes, hardware: Hardware) -> list[Group]:
     search, found = _Search(links, modes, hardware), []
     while search.ready:
-        found.append(search.take_group())
+        found.append(search.take(search.best()))
     return found
+
+
+def singles(links: Sequence[Link], modes: Modes, hardware: Hardware) -> list[Group]:
+    """A group for each link, in the program's order."""
+    search = _Search(links, modes, hardware)
+    return [search.take(next(search.grown())[0]) for _ in links]
 
 
 class _Search:
@@ -95,8 +100,8 @@ class _Search:
                 makers[mode] += [number] * (mode not in state)
         return successors
 
-    def take_group(self) -> Group:
-        grown = self._grown()
+    def best(self) -> Group:
+        grown = self.grown()
         best, least = next(grown)
         for group, cost in grown:
             is_small = group.pair.lhs.size * SMALLNESS <= self._state.size
@@ -104,13 +109,16 @@ class _Search:
                 break
             if cost < least:
                 best, least = group, cost
-        for number in best.members:
+        return best
+
+    def take(self, group: Group) -> Group:
+        for number in group.members:
             self._uses.subtract(self._operators[number].modes)
             self._release(number, self.ready, self._awaited)
-        self._done += len(best.members)
-        self._furthest = max(self._furthest, *best.members)
-        self._state = best.pair.out
-        return best
+        self._done += len(group.members)
+        self._furthest = max(self._furthest, *group.members)
+        self._state = group.pair.out
+        return group
 
     def _release(
         self, number: int, ready: set[int], awaited: MutableMapping[int, int]
@@ -121,7 +129,7 @@ class _Search:
             if not awaited[successor]:
                 ready.add(successor)
 
-    def _grown(self) -> Iterator[tuple[Group, float]]:
+    def grown(self) -> Iterator[tuple[Group, float]]:
         """Ever larger groups, each with its time divided by that of its links alone."""
         ready = set(self.ready)
         awaited = collections.ChainMap({}, self._awaited)

@@ -39,6 +39,24 @@ class Link(NamedTuple):
             else value_of(self.operator.atom)
         )
 
+    def matrices(self, operator: Any, modes: Modes) -> Any:
+        """Its operator's array, as a stack of matrices."""
+        tensor, kinds = modes.tensor(self.operator), self.kinds(modes)
+        order = [tensor.modes.index(mode) for mode in "".join(kinds)]
+        ordered = operator.reshape(tensor.shape).transpose(order)
+        return ordered.reshape(*map(modes.size, kinds))
+
+    def kinds(self, modes: Modes) -> tuple[str, str, str]:
+        """Its operator's batch, row and column modes."""
+        own, before, after = (
+            modes.finest(x.modes) for x in (self.operator, self.state, self.result)
+        )
+        return (
+            "".join(mode for mode in own if mode in before and mode in after),
+            "".join(mode for mode in own if mode not in before),
+            "".join(mode for mode in own if mode not in after),
+        )
+
     def is_diagonal(self, modes: Modes) -> bool:
         return {*modes.finest(self.state.modes)} == {*modes.finest(self.result.modes)}
 

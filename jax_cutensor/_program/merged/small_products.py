@@ -66,6 +66,15 @@ def unstacked(stack: jax.Array) -> Sequence[jax.Array]:
     return lax.unstack(stack) if len(stack) > 1 else [stack]
 
 
+def stacks(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """One for each shape and dtype."""
+    rows = collections.defaultdict(list)
+    for x in arrays:
+        rows[x.shape, x.dtype].append(x.ravel())
+    # XLA turns a stack of equal constants into a broadcast, which it does not fold.
+    return [lax.concatenate(xs, 0).reshape(-1, *key[0]) for key, xs in rows.items()]
+
+
 def _wanted(batch: Batch, step: Step) -> list[tuple[int, str]]:
     """Each operand of a step, with the order of modes in which it is read."""
     kinds = step.kinds
@@ -109,9 +118,9 @@ class SmallProducts:
         self._results.append((self._combine(numbers, uses, out), out))
 
     def estimate_ms(self, hardware: Hardware) -> float:
-        """Each term counts as one read."""
+        """Each term counts as one read, and a stack takes a launch of its own."""
         return sum(
-            self._launches(batch, steps) * _cost.LAUNCH_MS
+            min(len(steps), 2) * _cost.LAUNCH_MS
             + hardware.memory_ms(
                 len(steps) * math.prod(batch.sizes) * batch.dtype.itemsize
             )
@@ -123,7 +132,9 @@ class SmallProducts:
         values = {number: arrays[number] for number in self._is_conjugated}
         for batch, steps in self._batches():
             steps.sort(key=functools.partial(self._order, batch))
-            stack = self._take(batch, steps, values)
+            is_product = batch.job == "multiply"
+            take = self._take_products if is_product else self._take_reductions
+            stack = take(batch, steps, values)
             values |= zip(
                 (step.result for step in steps), unstacked(stack), strict=True
             )
@@ -135,10 +146,6 @@ class SmallProducts:
     def _order(self, batch: Batch, step: Step) -> Any:
         """Steps that read alike share equations, and inputs in order share a slice."""
         return [self._reading(*each) for each in _wanted(batch, step)], step.operands
-
-    def _launches(self, batch: Batch, steps: Sequence[Step]) -> int:
-        """A stack takes a launch of its own."""
-        return min(len(steps), 2)
 
     def _batches(self) -> Iterator[tuple[Batch, list[Step]]]:
         """The steps in order. Those that can wait do, to be taken with others."""
@@ -256,13 +263,6 @@ class SmallProducts:
             part = self._ordered(arrays, reading, (len(arrays), *shape))
             parts.append(part.astype(dtype))
         return lax.concatenate(parts, 0)
-
-    def _take(
-        self, batch: Batch, steps: Sequence[Step], values: Mapping[int, jax.Array]
-    ) -> jax.Array:
-        """The results of the steps, stacked."""
-        take = self._take_products if batch.job == "multiply" else self._take_reductions
-        return take(batch, steps, values)
 
     def _take_products(
         self, batch: Batch, steps: Sequence[Step], values: Mapping[int, jax.Array]

@@ -9,6 +9,7 @@ from jax.extend.core import JaxprEqn, primitives
 from jax_cutensor._options import Options
 from jax_cutensor._primitive import solving
 from jax_cutensor._primitive.adding import contract_add_p
+from jax_cutensor._program.constants import Caller
 from jax_cutensor._program.graph import Graph, Rule
 from jax_cutensor._program.linear import Dense, Reshape, Sum
 from jax_cutensor._program.node import Node
@@ -56,9 +57,10 @@ def optimise(
     outputs: Sequence[Any],
     options: Options,
     constants: Mapping[Any, Any],
+    caller: Caller,
     has_tangents: bool,
 ) -> list[JaxprEqn]:
     """Equations with the same `outputs`. Those that do not change are not copied."""
     rules = (rule for rule in RULES if rule.is_linear or not has_tangents)
-    graph = Graph(equations, outputs, options, constants).apply(rules)
+    graph = Graph(equations, outputs, options, constants, caller).apply(rules)
     return [node.equation for node in graph]

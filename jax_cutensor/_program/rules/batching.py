@@ -21,6 +21,7 @@ from jax_cutensor._program.builders import (
     SMOOTH,
     builders_of,
     dependencies,
+    has_pairs,
     is_simple,
     number_key,
 )
@@ -94,7 +95,7 @@ def _classes(graph: Graph) -> dict[Node, list[Node]]:
     arguments, ends = dependencies(graph)
     # XLA fuses a tiny pair with nothing, so among many even one alone is replaced.
     has_many_pairs = sum(isinstance(node, Dense) for node in builders) >= _MANY_PAIRS
-    has_large_pair = any(isinstance(x, Dense) and x not in builders for x in graph)
+    has_large_pair = any(has_pairs(x, graph) and x not in builders for x in graph)
     classes = {}
     origins: dict[Var, Any] = {}  # The class or the sliced array that each comes from.
 

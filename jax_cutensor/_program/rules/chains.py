@@ -1,8 +1,11 @@
 """Multiplies a chain's operators together first, so that its state is read less."""
 
+import collections
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +13,12 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_cutensor import _cost
-from jax_cutensor._hardware import Hardware
-from jax_cutensor._pair import Pair, Tensor
+from jax_cutensor._pair import Pair
 from jax_cutensor._program.graph import Graph
-from jax_cutensor._program.linear import ValueOf, View
-from jax_cutensor._program.merged import grouping, ranges, spreading
+from jax_cutensor._program.linear import ValueOf
+from jax_cutensor._program.merged import grouping, spreading
+from jax_cutensor._program.merged.distortion import Distortions
+from jax_cutensor._program.merged.grouping import Group
 from jax_cutensor._program.merged.links import (
     Link,
     is_worthwhile,
@@ -22,41 +26,38 @@ from jax_cutensor._program.merged.links import (
     links_into,
     only_scales,
 )
-from jax_cutensor._program.merged.operators import Operators
+from jax_cutensor._program.merged.small_products import SmallProducts
 from jax_cutensor._program.modes import Modes
 from jax_cutensor._program.node import Node
 
 # The operators that are built together take at most this share of the state's memory.
 _MOST_HELD = 1 / 8
+# A check takes a few launches, and its branch a trip to the host.
+_CHECK_MS = 0.02
+
+_Arrays: TypeAlias = Sequence[jax.Array]
 
 
 def merge_chain(last: Node, graph: Graph) -> None:
     """Merges a chain at its last node, where all its operators are known."""
-    modes, limits = Modes(), graph.analysis(_most_links)
-    most = limits.get(last, math.inf)
-    if not (most and (like := link_at(last, graph))) or only_scales(like):
+    modes, places = Modes(), graph.analysis(_places)
+    most = places.get(last, math.inf)
+    if most < 2 or not (like := link_at(last, graph)) or only_scales(like):
         return
-    places = graph.analysis(_places)
-    wanted = min(most + 1, places.get(last, math.inf))
-    chain = links_into(modes.of(last.output), like, graph, modes, wanted)
-    if chain and last not in places:
-        for stretch in spreading.stretches(chain, modes, graph):
-            places |= {x.node.anchor: n for n, x in enumerate(stretch, 1)}
-        chain = chain[-places[last] :]
-    links, groups = _grouped(chain[len(chain) > most :], modes, graph.hardware)
-    limits |= dict.fromkeys((link.node.anchor for link in links), 0)
-    if len(links) < len(chain):  # To group all the rest again would be quadratic.
-        limits[chain[-len(links) - 1].node.anchor] = 2 * len(links)
+    links = links_into(modes.of(last.output), like, graph, modes, most)
+    if links[1:] and last not in places:
+        distortions = graph.analysis(Distortions)
+        for part in spreading.stretches(links, modes, graph):
+            for stretch in distortions.stretches(part, modes) if part[1:] else [part]:
+                places |= {x.node.anchor: n for n, x in enumerate(stretch, 1)}
+        links = links[-places[last] :]
+    places |= dict.fromkeys((link.node.anchor for link in links), 0)
     # Real data may hold infinities, which the zeros of an operator would make NaNs.
     has_dot = not all(link.node.is_implied for link in links)
-    is_state = has_dot or last.output.aval.dtype.kind == "c"
-    if groups and is_state and (merged := _merged(links, groups, modes, graph)):
-        graph.replace(last, merged)
-
-
-def _most_links(_: Graph) -> dict[Node, float]:
-    """Notes for one sweep: the most links of a chain that ends in some nodes."""
-    return {}
+    if links[1:] and (has_dot or last.output.aval.dtype.kind == "c"):
+        chain = _Chain(links, modes, graph)
+        if chain.gains():
+            graph.replace(last, chain.equations())
 
 
 def _places(_: Graph) -> dict[Node, int]:
@@ -64,80 +65,134 @@ def _places(_: Graph) -> dict[Node, int]:
     return {}
 
 
-def _grouped(
-    links: Sequence[Link], modes: Modes, hardware: Hardware
-) -> tuple[Sequence[Link], list[grouping.Group]]:
-    """The end of a chain and its groups, whose products together fit in one state.
+class _Chain:
+    """Links that may merge, and the groups in which they would."""
 
-    The scale of each product depends on the others, so all may be held at once. The
-    links that are left out are merged as a chain of their own.
-    """
-    if len(links) < 2:
-        return links, []
-    groups = grouping.groups(links, modes, hardware)
-    held = sum(group.pair.lhs.bytes for group in groups)
-    pieces = math.ceil(held / max(group.pair.rhs.bytes for group in groups))
-    if pieces == 1:
-        return links, groups
-    return _grouped(links[-math.ceil(len(links) / pieces) :], modes, hardware)
+    def __init__(self, links: Sequence[Link], modes: Modes, graph: Graph) -> None:
+        self._links, self._modes, self._graph = links, modes, graph
+        self._distortions = graph.analysis(Distortions)
+        self._is_checked = bool(self._distortions.unknown(links, modes))
+        self._groups = grouping.groups(links, modes, graph.hardware)
+        self._operators = [modes.tensor(link.operator) for link in links]
+
+    def gains(self) -> bool:
+        groups, hardware = self._groups, self._graph.hardware
+        # XLA fuses a run of broadcast products into one pass.
+        runs = itertools.groupby(groups, _is_broadcast)
+        passes = (
+            x for is_fused, run in runs for x in [*run][: 1 if is_fused else None]
+        )
+        ms = sum(_cost.pair_ms(group.pair, hardware) for group in passes)
+        ms += sum(products.estimate_ms(hardware) for products in self._rounds(groups))
+        ms += _CHECK_MS * self._is_checked
+        largest = max(self._modes.tensor(link.result).bytes for link in self._links)
+        return is_worthwhile(ms, [link.node for link in self._links], hardware) and all(
+            group.pair.out.bytes <= largest for group in groups
+        )
+
+    def equations(self) -> list[JaxprEqn]:
+        links, last = self._links, self._links[-1]
+
+        def run(value_of: ValueOf) -> list[jax.Array]:
+            state = value_of(links[0].state.atom)
+            operators = [jnp.asarray(link.array(value_of)) for link in links]
+            if self._is_checked:
+                is_safe = self._distortions.are_small(links, operators, self._modes)
+                return [self._checked(is_safe, operators, state)]
+            return [self._finished(self._applied(self._groups, operators, state))]
+
+        inputs = [links[0].state.atom, *(x for link in links for x in link.needs)]
+        return self._graph.traced(last.node.anchor, run, inputs, [last.result.atom])
+
+    def _checked(
+        self, is_safe: jax.Array, operators: _Arrays, state: jax.Array
+    ) -> jax.Array:
+        """Applies the operators one at a time, unless they turn out to be safe.
+
+        A `cond` sets memory aside for what either branch stores for its gradient. So
+        both store as many states of one shape, which JAX lets them share.
+        """
+        stacks, unstack = _packed(operators)
+
+        def merged(state: jax.Array, stacks: _Arrays) -> jax.Array:
+            built = self._built(self._groups, unstack(stacks))
+            for group, operator in zip(self._groups, built, strict=True):
+                apply = jax.checkpoint(functools.partial(self._pass, group))
+                state = apply(operator, state.ravel())
+            return self._finished(state)
+
+        def some(groups: Sequence[Group], stacks: _Arrays, state: jax.Array) -> Any:
+            operators = unstack(stacks)
+            for group in groups:
+                state = self._applied([group], operators, state)
+                if not _is_broadcast(group):  # Another `accelerate` would merge these.
+                    state = lax.optimization_barrier(state)
+            return state
+
+        def apart(state: jax.Array, stacks: _Arrays) -> jax.Array:
+            singles = grouping.singles(self._links, self._modes, self._graph.hardware)
+            count = len(self._groups)
+            cuts = (len(singles) * n // count for n in range(count + 1))
+            for start, end in itertools.pairwise(cuts):
+                apply = jax.checkpoint(functools.partial(some, singles[start:end]))
+                state = apply(stacks, state.ravel())
+            return self._finished(state)
+
+        # `explain` knows this cond by its predicate, which comes from `opaque_p`.
+        result: jax.Array = lax.cond(is_safe, merged, apart, state, stacks)
+        return result
+
+    def _applied(
+        self, groups: Sequence[Group], operators: _Arrays, state: jax.Array
+    ) -> jax.Array:
+        for group, operator in zip(groups, self._built(groups, operators), strict=True):
+            state = self._pass(group, operator, state)
+        return state
+
+    def _built(self, groups: Sequence[Group], operators: _Arrays) -> list[jax.Array]:
+        return [x for each in self._rounds(groups) for x in each.trace(operators)]
+
+    def _rounds(self, groups: Sequence[Group]) -> Iterator[SmallProducts]:
+        """Builds a few products at a time, as all at once could outgrow the state."""
+        new = functools.partial(SmallProducts, self._operators, self._modes.extents)
+        products, held = new(), 0
+        for members, pair, _ in groups:
+            size = pair.lhs.bytes + sum(self._operators[n].bytes for n in members)
+            if held and held + size > _MOST_HELD * pair.rhs.bytes:
+                yield products
+                products, held = new(), 0
+            products.add(sorted(members), pair.lhs)
+            held += size
+        yield products
+
+    def _pass(self, group: Group, operator: jax.Array, state: jax.Array) -> jax.Array:
+        if _is_broadcast(group):
+            return _broadcast_product(group.pair, operator, state)
+        count = sum(self._links[n].node.params["merged"] for n in group.members)
+        return group.like.contract(group.pair, operator, state, merged=count)
+
+    def _finished(self, state: jax.Array) -> jax.Array:
+        result = self._links[-1].result.atom.aval
+        return lax.reshape(state.astype(result.dtype), result.shape)
 
 
-def _merged(
-    links: Sequence[Link],
-    groups: Sequence[grouping.Group],
-    modes: Modes,
-    graph: Graph,
-) -> list[JaxprEqn]:
-    """The equations that replace the chain, or none if it is best left as it is."""
-    hardware = graph.hardware
-    operators = [modes.tensor(link.operator) for link in links]
-    are_given = all(_is_given(link, graph) for link in links)
-    rounds = list(_rounds(groups, operators, modes, are_given))
+def _packed(arrays: _Arrays) -> tuple[_Arrays, Callable[[_Arrays], _Arrays]]:
+    """A few stacks, and a way back. Each operand of a `cond` can cost a launch."""
+    numbers = collections.defaultdict(list)
+    for number, x in enumerate(arrays):
+        numbers[x.shape, x.dtype].append(number)
 
-    # XLA fuses a run of broadcast products into one pass.
-    runs = itertools.groupby(groups, _is_broadcast)
-    passes = (x for is_fused, run in runs for x in [*run][: 1 if is_fused else None])
-    ms = sum(_cost.pair_ms(group.pair, hardware) for group in passes)
-    ms += sum(products.estimate_ms(hardware) for products in rounds)
-    if len(groups) == 1 and not _is_broadcast(groups[0]):
-        # The state is then multiplied by a number too.
-        ms += _cost.uncached_ms(2 * groups[0].pair.out.bytes, hardware)
-    largest = max(modes.tensor(link.result).bytes for link in links)
-    if not is_worthwhile(ms, [link.node for link in links], hardware) or any(
-        group.pair.out.bytes > largest for group in groups
-    ):
-        return []
-    last = links[-1]
+    def unstack(stacks: _Arrays) -> _Arrays:
+        every = itertools.chain(*numbers.values())
+        found = dict(
+            zip(every, itertools.chain(*map(lax.unstack, stacks)), strict=True)
+        )
+        return [found[number] for number in range(len(arrays))]
 
-    def run(value_of: ValueOf) -> list[jax.Array]:
-        state = value_of(links[0].state.atom)
-        arrays = [jnp.asarray(link.array(value_of)) for link in links]
-        built = [x for products in rounds for x in products.trace(arrays)]
-        built = ranges.restored(built, [x for each in rounds for x in each.gains])
-        for group, operator in zip(groups, built, strict=False):
-            if _is_broadcast(group):
-                state = _broadcast_product(group.pair, operator, state)
-            else:
-                count = sum(links[n].node.params["merged"] for n in group.members)
-                state = group.like.contract(group.pair, operator, state, merged=count)
-        if len(groups) == 1:
-            state = lax.mul(state, built[-1].astype(state.dtype))
-        state = state.astype(last.result.atom.aval.dtype)
-        return [lax.reshape(state, last.result.atom.aval.shape)]
-
-    inputs = [links[0].state.atom, *(x for link in links for x in link.needs)]
-    return graph.traced(last.node.anchor, run, inputs, [last.result.atom])
+    return [lax.stack([arrays[n] for n in each]) for each in numbers.values()], unstack
 
 
-def _is_given(link: Link, graph: Graph) -> bool:
-    """Whether its operator is an input of the jaxpr, or a part of one."""
-    node = graph.producer(link.operator.atom)
-    while node and (isinstance(node, View) or node.name in ("slice", "unstack")):
-        node = graph.producer(node.inputs[0])
-    return not (node or link.node.is_implied)
-
-
-def _is_broadcast(group: grouping.Group) -> bool:
+def _is_broadcast(group: Group) -> bool:
     """Whether it is a diagonal that the program did not write as a contraction."""
     return group.like.is_implied and group.pair.rhs.modes == group.pair.out.modes
 
@@ -148,21 +203,3 @@ def _broadcast_product(pair: Pair, operator: jax.Array, state: jax.Array) -> jax
     shape = [lhs.extents.get(mode, 1) for mode in rhs.modes]
     factor = lax.reshape(operator.astype(out.dtype), shape)
     return lax.mul(state.conj() if rhs.conjugate else state, factor)
-
-
-def _rounds(
-    groups: Sequence[grouping.Group],
-    operators: Sequence[Tensor],
-    modes: Modes,
-    are_given: bool,
-) -> Iterator[Operators]:
-    """Builds the operators a few at a time, as all at once could outgrow the state."""
-    products, held = Operators(operators, modes.extents, are_given), 0
-    for members, pair, _ in groups:
-        size = pair.lhs.bytes + sum(operators[number].bytes for number in members)
-        if held and held + size > _MOST_HELD * pair.rhs.bytes:
-            yield products
-            products, held = Operators(operators, modes.extents, are_given), 0
-        products.add(sorted(members), pair.lhs)
-        held += size
-    yield products

@@ -73,11 +73,8 @@ def _observable(pair: Dense, graph: Graph, modes: Modes) -> Observable:
         local_chain(x, [pair] * (not is_square), pair, graph, modes) for x in operands
     ]
     links = sides[0] + sides[1]
-    if (known := cancellation.known_matrices(links, graph, modes)) is None:
-        # The branch that checks them cannot be typed for a `shard_map`'s varying axes.
-        is_safe = not result.atom.aval.manual_axis_type.varying
-    else:
-        is_safe = all(map(cancellation.are_safe, known))
+    known = cancellation.known_matrices(links, graph, modes)
+    is_safe = known is None or all(map(cancellation.are_safe, known))
     is_unitary = known is not None and cancellation.are_unitary(known)
     is_accurate = is_unitary or (is_safe and cancellation.act_apart(links, modes))
     if not is_accurate or not all(

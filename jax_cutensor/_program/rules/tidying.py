@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Var
 
-from jax_cutensor._program.builders import builders_of, is_simple, number_key
+from jax_cutensor._program.builders import builders_of, has_pairs, is_simple, number_key
 from jax_cutensor._program.constants import is_small
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense, Reshape, ValueOf
@@ -116,7 +116,7 @@ def skip_reshape(node: Reshape, graph: Graph) -> None:
 
 
 def _has_pairs(graph: Graph) -> bool:
-    return any(isinstance(node, Dense) for node in graph)
+    return any(has_pairs(node, graph) for node in graph)
 
 
 def _row(atom: Any, reader: Node, graph: Graph) -> _Row:
