@@ -216,6 +216,7 @@ def _bodies(node: Node, found: Tasks) -> Iterator[tuple[Any, float]]:
     elif primitive is primitives.cond_p and found.checks & {
         *variables(node.inputs[:1])
     }:
+        caveats.add("Operators are guessed to pass their check, as unitary ones do.")
         yield params["branches"][-1], 1
     elif primitive is primitives.cond_p:
         caveats.add("The branches of each cond are guessed to be equally likely.")

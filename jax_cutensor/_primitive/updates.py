@@ -18,7 +18,10 @@ from jax_cutensor._primitive.definition import contract_p
 
 _UPDATES = "scatter", "dynamic_update_slice"
 # XLA may turn these into nothing.
-_VIEWS = {"reshape", "squeeze", "transpose", "copy", "conj", "convert_element_type"}
+_VIEWS = {
+    *("reshape", "squeeze", "broadcast_in_dim", "stack", "transpose", "conj", "mul"),
+    *("convert_element_type", "copy", "device_put", "name", "stop_gradient"),
+}
 
 _known: weakref.WeakKeyDictionary[Any, set[Hashable]] = weakref.WeakKeyDictionary()
 

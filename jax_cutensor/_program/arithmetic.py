@@ -1,7 +1,9 @@
 """NumPy's forms of the nodes from which indices and small operators are made."""
 
+import functools
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import opt_einsum
@@ -10,19 +12,33 @@ from jax_cutensor._pair import Subscripts
 from jax_cutensor._program import movement
 from jax_cutensor._program.node import Node
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+_Table: TypeAlias = dict[str, Callable[..., Any]]
+
+PERIODIC: _Table = {"sin": np.sin, "cos": np.cos, "exp": np.exp}
+_LOW_DEGREE: _Table = {
     **dict.fromkeys(("add", "add_any"), np.add),
     **dict.fromkeys(("convert_element_type", "device_put", "pvary"), np.asarray),
-    **{name: getattr(np, name) for name in ("conj", "real", "imag", "square", "sqrt")},
-    **{name: getattr(np, name) for name in ("sin", "cos", "exp")},
+    **dict.fromkeys(("stop_gradient", "name"), np.asarray),
+    **{name: getattr(np, name) for name in ("conj", "real", "imag", "square")},
     "sub": np.subtract,
     "mul": np.multiply,
-    "div": np.true_divide,
     "neg": np.negative,
-    "lt": np.less,
-    "eq": np.equal,
     "complex": lambda real, imaginary: real + 1j * imaginary,
-    "select_n": lambda which, *cases: np.choose(which, cases),
+    "select_n": lambda which, *cases: functools.reduce(
+        lambda x, n: np.where(which >= n, cases[n], x), range(len(cases)), cases[0]
+    ),
+}
+_ELEMENTWISE: _Table = {
+    **PERIODIC,
+    **_LOW_DEGREE,
+    **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne", "ge", "gt")},
+    **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")},
+    "div": np.true_divide,
+    "rem": np.fmod,
+    "sqrt": np.sqrt,
+    "pow": np.float_power,
+    "shift_left": np.left_shift,
+    "shift_right_arithmetic": np.right_shift,
 }
 
 
@@ -50,16 +66,20 @@ def _pad(params: Any, x: np.ndarray, fill: np.ndarray) -> np.ndarray:
 
 
 # Each takes a node's parameters, and its operands.
-_OTHERS: dict[str, Callable[..., Any]] = {
+_OTHERS: _Table = {
     "iota": lambda p: np.indices(p["shape"])[p["dimension"]],
     "integer_pow": lambda p, x: x ** p["y"],
     "reduce_sum": lambda p, x: x.sum(tuple(p["axes"])),
+    "reduce_prod": lambda p, x: x.prod(tuple(p["axes"])),
     "tile": lambda p, x: np.tile(x, p["reps"]),
     "pad": _pad,
     "dot_general": _dot,
     "cutensor_contract": _pair,
 }
-_NAMES = {*_ELEMENTWISE, *_OTHERS, *movement.NAMES, *movement.READS, *movement.UPDATES}
+_MOVES = {*movement.NAMES, *movement.READS, *movement.UPDATES}
+# Where their integer operands are constant, these are of at most the second degree.
+POLYNOMIALS = {*_LOW_DEGREE, *_MOVES, *_OTHERS} - {"integer_pow", "reduce_prod"}
+_NAMES = {*_ELEMENTWISE, *_OTHERS, *_MOVES}
 
 
 def can_compute(node: Node) -> bool:
@@ -68,7 +88,7 @@ def can_compute(node: Node) -> bool:
     return node.name in movement.NAMES or (node.name in _NAMES and not node.outputs[1:])
 
 
-def computed(node: Node, *arrays: np.ndarray) -> list[np.ndarray]:
+def results(node: Node, *arrays: np.ndarray) -> list[np.ndarray]:
     """The results of a node that `can_compute`. Each is at least as wide as its own."""
     result = node.output.aval
     if node.name in movement.NAMES:

@@ -4,11 +4,8 @@ import collections
 import functools
 import itertools
 import operator
-from collections.abc import Hashable
-from typing import Any
 
-import numpy as np
-from jax.extend.core import Literal, Var
+from jax.extend.core import Var
 
 from jax_cutensor._program.constants import is_small
 from jax_cutensor._program.graph import Graph
@@ -94,9 +91,3 @@ def is_simple(node: Node) -> bool:
     body = map(Node, node.params["jaxpr"].jaxpr.eqns)
     is_plain = len(node.outputs) == 1 and not donates(node.equation)
     return is_plain and all(x.name != "jit" and is_simple(x) for x in body)
-
-
-def number_key(atom: Any) -> Hashable:
-    """What equal literals share, or `None` for a variable."""
-    is_literal = isinstance(atom, Literal)
-    return (atom.aval, np.asarray(atom.val).tobytes()) if is_literal else None

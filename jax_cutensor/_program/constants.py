@@ -1,13 +1,13 @@
 """Small arrays whose values are known while a program is rewritten."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Var
+from jax.extend.core import Literal, Var
 
 from jax_cutensor._program import arithmetic, movement
 from jax_cutensor._program.node import Node
@@ -48,11 +48,13 @@ class Caller(NamedTuple):
     Attributes:
       fixed: the inputs that it gives constants.
       samples: gives an input's values in some trials, as `samples.py` has them.
+      depth: how many jaxprs lie around it.
       is_eager: whether it runs the jaxpr once, an equation at a time.
     """
 
     fixed: frozenset[Var] = frozenset()
     samples: Callable[[Var], tuple[Constant, ...] | None] = lambda _: None
+    depth: int = 0
     is_eager: bool = False
 
 
@@ -78,6 +80,12 @@ def on_the_host(value: Any, aval: Any) -> np.ndarray | None:
             return None
         value = jax.device_get(value)
     return np.asarray(value, aval.dtype)
+
+
+def number_key(atom: Any) -> Hashable:
+    """What equal literals share, or `None` for a variable."""
+    is_literal = isinstance(atom, Literal)
+    return (atom.aval, np.asarray(atom.val).tobytes()) if is_literal else None
 
 
 def is_small(node: Node) -> bool:
@@ -111,5 +119,5 @@ def computed(node: Node, *arrays: np.ndarray) -> list[np.ndarray]:
     if node.name not in _EXACT or not arithmetic.can_compute(node):
         return []
     with np.errstate(all="ignore"):
-        results = arithmetic.computed(node, *arrays)
+        results = arithmetic.results(node, *arrays)
         return [x.astype(node.output.aval.dtype, copy=False) for x in results]

@@ -58,6 +58,11 @@ def moved(node: Node, shape: Sequence[int], *arrays: np.ndarray) -> list[np.ndar
     return list(map(np.asarray, results if isinstance(results, list) else [results]))
 
 
+def applies_function(node: Node) -> bool:
+    """`x.at[...].apply(f)` is a `scatter` too, whose updates mean nothing."""
+    return node.name == "scatter" and node.params["update_jaxpr"] is not None
+
+
 def windows(node: Node) -> Windows:
     rank = node.types[0].ndim
     if node.name.startswith("dynamic"):
@@ -78,6 +83,8 @@ def positions(
     parts: Sequence[int],
 ) -> np.ndarray:
     """Where each entry of the parts lies in the whole. Both shapes may be shortened."""
+    if applies_function(node):
+        raise UnknownError
     indexed, places, _ = windows(node)
     if node.name.startswith("dynamic"):
         starts = np.array([value_of(x) for x in node.inputs[-len(whole) :]])

@@ -51,7 +51,7 @@ _has_tangents = contextvars.ContextVar("has_tangents", default=False)
 def rewrite(value: Any, options: Options, caller: Caller = UNKNOWN_CALLER) -> Any:
     """Rewrites the jaxprs in a parameter. It is the same object if none changes."""
     if isinstance(value, tuple):
-        items = [rewrite(item, options) for item in value]
+        items = [rewrite(item, options, caller) for item in value]
         if _are_identical(items, value):
             return value
         return getattr(value, "_make", tuple)(items)  # It may be a named tuple.
@@ -100,14 +100,11 @@ def _rewrite_jaxpr(jaxpr: Any, options: Options, caller: Caller) -> Any | None:
         """An eager call has new constants each time, and would be compiled for each."""
         return None if caller.is_eager else samples().passed(equation, x)
 
-    equations = [
-        _rewrite_parameters(
-            x,
-            options,
-            Caller(_fixed_inputs(x, constants), functools.partial(passed, x)),
-        )
-        for x in bare.eqns
-    ]
+    def caller_of(equation: JaxprEqn) -> Caller:
+        fixed = _fixed_inputs(equation, constants)
+        return Caller(fixed, functools.partial(passed, equation), caller.depth + 1)
+
+    equations = [_rewrite_parameters(x, options, caller_of(x)) for x in bare.eqns]
     equations = optimise(
         equations, bare.outvars, options, constants, caller, _has_tangents.get()
     )

@@ -1,18 +1,17 @@
 """Runs the small part of a program in NumPy on random inputs, to see what always holds.
 
-A rotation is unitary at every angle, but no equation says so. Only polynomials, sines
-and phases are followed here, and an identity among those that holds at a random point
-holds everywhere. Any other result is *free*: it is drawn at random, like an input.
+A rotation is unitary at every angle, but no equation says so. Only low powers, sines
+and phases are followed here, and an identity among those that holds at random points
+almost surely holds at all. Any other result is *free*: it is drawn as an input is.
 """
 
 import math
-import zlib
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Var, primitives
+from jax.extend.core import JaxprEqn, Var, jaxprs_in_params, primitives
 
 from jax_cutensor import _compat
 from jax_cutensor._primitive.overwriting import called_jaxpr
@@ -21,156 +20,181 @@ from jax_cutensor._program.constants import Constant
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.node import Node, variables
 
-# A variable's value in each trial. A shorter list repeats, so a constant has one value.
-Values: TypeAlias = Sequence[np.ndarray]
-
-# Free variables are of these sizes in turn, so that a small coefficient shows too.
-_SIZES = 1.0, 1e9
-_MOST_BOUNDED = 1e4
+# Free variables are of these sizes in turn. The last is for small coefficients.
+_SIZES = 0.0, 1.0, 1e6
+_HIGHEST_POWER = 4
 # These bound the time of rewriting.
-MOST_ENTRIES, _MOST_TRIALS = 1 << 16, 256
+_MOST_ENTRIES, _MOST_TRIPS = 1 << 16, 128
 
-_POLYNOMIALS = {
-    *("add", "add_any", "sub", "mul", "neg", "conj", "real", "imag", "complex"),
-    *(
-        "square",
-        "reduce_sum",
-        "dot_general",
-        "cutensor_contract",
-        "select_n",
-        "tile",
-        "pad",
-    ),
-    *("convert_element_type", "device_put", "pvary"),
-    *(*movement.NAMES, *movement.READS, *movement.UPDATES),
-}
+
+class Sample(NamedTuple):
+    """A variable's value in each trial. A short list repeats, so a constant has one.
+
+    Attributes:
+      is_free: whether it depends on a free variable, other than through an angle.
+    """
+
+    values: Sequence[np.ndarray]
+    is_free: bool = False
+
+    def at(self, trial: int) -> np.ndarray:
+        return self.values[trial % len(self.values)]
+
+
+def trials(samples: Sequence[Sample]) -> range:
+    """Those that it takes to see some variables together."""
+    return range(math.lcm(*(len(x.values) for x in samples)))
 
 
 class Samples:
-    """The values of a graph's variables, in 64 bits, found as they are asked for."""
+    """Those of a graph's variables, in 64 bits, found as they are asked for."""
 
     def __init__(self, graph: Graph, random: np.random.Generator | None = None) -> None:
-        self._graph, self._random = graph, random or np.random.default_rng(0)
-        self._values: dict[Var, Values | None] = {}
+        self._graph = graph
+        # A free variable here must not repeat one that a caller drew.
+        self._random = random or np.random.default_rng(graph.caller.depth)
+        self._found: dict[Var, Sample | None] = {}
+        self._firsts: dict[Hashable, Node] = {}
+        self._twins: dict[Var, Var] = {}
 
-    def of(self, atom: Any) -> Values | None:
-        """It is `None` for a large array, and for integers that are not constant."""
+    def of(self, atom: Any) -> Sample | None:
+        """A large array has none, nor have integers that are not constant."""
         if not isinstance(atom, Var):
-            return [_widened(np.asarray(atom.val, atom.aval.dtype))]
+            return _constant(np.asarray(atom.val, atom.aval.dtype))
         pending = [atom]
         while pending:
-            if (x := pending.pop()) in self._values:
+            if (x := pending.pop()) in self._found:
                 continue
             node = self._graph.producer(x)
-            if not node or not constants.is_pure_and_small(node, MOST_ENTRIES):
-                self._values[x] = self._input(x)
-            elif missing := {*variables(node.inputs)} - self._values.keys():
-                pending += [x, *(y for y in variables(node.inputs) if y in missing)]
+            if not node or not constants.is_pure_and_small(node, _MOST_ENTRIES):
+                self._found[x] = self._input(x)
+            elif missing := [y for y in variables(node.inputs) if y not in self._found]:
+                pending += [x, *missing]
             else:
-                found = self._results(node) or map(self._free, node.outputs)
-                self._values |= zip(node.outputs, found, strict=True)
-        return self._values[atom]
-
-    def passed(self, equation: JaxprEqn, inner: Any) -> tuple[Constant, ...] | None:
-        """What a call or a `scan` gives one input of its body, unless that is free."""
-        is_scan = equation.primitive is primitives.scan_p
-        body = equation.params["jaxpr"].jaxpr if is_scan else called_jaxpr(equation)
-        carried = _compat.carried_variables(equation)
-        if not body or inner not in body.invars or inner in carried:
-            return None
-        values = self.of(equation.invars[body.invars.index(inner)])
-        if not (values and are_bounded(values)):
-            return None
-        is_sliced = values[0].ndim > inner.aval.ndim
-        if is_scan and (is_sliced or values[1:]):  # Each trip is then a trial.
-            trips = range(equation.params["length"])
-            if not 0 < len(trips) * len(values) <= _MOST_TRIALS:
-                return None
-            values = [x[n, ...] if is_sliced else x for x in values for n in trips]
-        is_whole = values[0].shape == inner.aval.shape
-        return tuple(map(Constant.of, values)) if is_whole else None
+                self._found |= zip(node.outputs, self._outputs(node), strict=True)
+        return self._found[atom]
 
     def trial(self, number: int) -> Callable[[Any], np.ndarray]:
-        """A function from each variable that has values to one of them."""
+        """A function from each variable that has a sample to its value in one trial."""
 
         def value_of(atom: Any) -> np.ndarray:
-            values: Any = self.of(atom)
-            return np.asarray(values[number % len(values)])
+            sample: Any = self.of(atom)
+            return np.asarray(sample.at(number))
 
         return value_of
 
-    def _input(self, x: Var) -> Values | None:
-        if not constants.has_at_most(x.aval, MOST_ENTRIES):
+    def passed(self, equation: JaxprEqn, inner: Any) -> tuple[Constant, ...] | None:
+        """What a call, a branch or a loop gives one input of its body, if not free."""
+        atom = _argument(equation, inner)
+        if atom is None or not (sample := self.of(atom)) or sample.is_free:
+            return None
+        values, count = sample.values, len(_SIZES)
+        is_sliced = values[0].ndim > inner.aval.ndim
+        is_scan = equation.primitive is primitives.scan_p
+        if is_scan and (is_sliced or len(values) > count):
+            # Each trip meets all the sizes, within each trip of the scans around it.
+            trips, starts = equation.params["length"], range(0, len(values), count)
+            if not isinstance(trips, int) or not 0 < trips * len(starts) <= _MOST_TRIPS:
+                return None
+            values = [
+                sample.at(start + size)[trip if is_sliced else ...]
+                for start in starts
+                for trip in range(trips)
+                for size in range(count)
+            ]
+        is_whole = values[0].shape == inner.aval.shape  # A `shard_map` may divide it.
+        return tuple(map(Constant.of, values)) if is_whole else None
+
+    def _input(self, x: Var) -> Sample | None:
+        if not constants.has_at_most(x.aval, _MOST_ENTRIES):
             return None
         held = constants.on_the_host(self._graph.constants.get(x), x.aval)
         if held is not None:
-            return [_widened(held)]
-        if given := self._graph.caller.samples(x):
-            # A free variable here must not repeat one that the caller drew.
-            seed = int(self._random.integers(1 << 32)), zlib.crc32(given[-1].data)
-            self._random = np.random.default_rng(seed)
-            return [each.array for each in given]
-        return self._free(x)
+            return _constant(held)
+        given = self._graph.caller.samples(x)
+        return Sample([each.array for each in given]) if given else self._free(x)
 
-    def _free(self, x: Any) -> Values | None:
+    def _free(self, x: Any) -> Sample | None:
         if not jnp.issubdtype(x.aval.dtype, jnp.inexact):
             return None
-        draws = self._random.standard_normal((len(_SIZES), 2, *x.aval.shape))
-        return [
-            np.asarray(size * (a + 1j * b if x.aval.dtype.kind == "c" else a))
-            for size, (a, b) in zip(_SIZES, draws, strict=True)
-        ]
+        real, imaginary = self._random.standard_normal((2, len(_SIZES), *x.aval.shape))
+        draws = real + 1j * imaginary if x.aval.dtype.kind == "c" else real
+        return Sample(
+            [np.asarray(a * b) for a, b in zip(_SIZES, draws, strict=True)], True
+        )
 
-    def _results(self, node: Node) -> Sequence[Values | None] | None:
-        operands: list[Any] = list(map(self.of, node.inputs))
+    def _outputs(self, node: Node) -> Sequence[Sample | None]:
+        """Equal nodes share a draw, as `cos(t[i])` and `sin(t[i])` need."""
+        keys = (constants.number_key(x) or self._twins.get(x, x) for x in node.inputs)
+        first = self._firsts.setdefault((node.name, *node.params.items(), *keys), node)
+        if first is not node:
+            self._twins |= zip(node.outputs, first.outputs, strict=True)
+            return [self._found[x] for x in first.outputs]
+        operands = list(map(self.of, node.inputs))
+        return self._followed(node, operands) or list(map(self._free, node.outputs))
+
+    def _followed(self, node: Node, operands: list[Any]) -> Sequence[Sample | None]:
         if isinstance(function := node.params.get("function"), Constant):
-            return [[_widened(function.array)]]
-        if node.primitive is primitives.jit_p:
-            body = node.params["jaxpr"]
-            held, body = constants.constants_of(body), body.jaxpr
+            return [_constant(function.array)]
+        if node.name != "shard_map" and (body := called_jaxpr(node.equation)):
+            held = constants.constants_of(node.params.get("jaxpr"))
             graph = Graph(body.eqns, body.outvars, self._graph.options, held)
             inner = Samples(graph, self._random)
-            inner._values |= zip(body.invars, operands, strict=True)
+            inner._found |= zip(body.invars, operands, strict=True)
             return list(map(inner.of, body.outvars))
-        if not (all(operands) and _is_followed(node, operands)):
-            return None
-        trials = ([x[n % len(x)] for x in operands] for n in range(count(operands)))
+        if not (all(operands) and _can_follow(node, operands)):
+            return []
         try:
-            results = [arithmetic.computed(node, *arrays) for arrays in trials]
+            results = [
+                arithmetic.results(node, *(x.at(number) for x in operands))
+                for number in trials(operands)
+            ]
         except movement.UnknownError:
-            return None
-        return list(zip(*results, strict=True))
+            return []
+        is_free = any(x.is_free for x in operands) and not (
+            node.name in arithmetic.PERIODIC and _turns(operands[0])
+        )
+        return [Sample(values, is_free) for values in zip(*results, strict=True)]
 
 
-def count(every: Sequence[Values]) -> int:
-    """How many trials it takes to see these variables together."""
-    return math.lcm(*map(len, every))
+def _constant(x: np.ndarray) -> Sample:
+    wide = complex if x.dtype.kind == "c" else float
+    return Sample([x.astype(wide) if jnp.issubdtype(x.dtype, jnp.inexact) else x])
 
 
-def are_bounded(values: Values) -> bool:
-    """Constants and rotations are, and what grows with a free variable is not."""
-    return all(np.all(abs(x) < _MOST_BOUNDED) for x in values)
+def _argument(equation: JaxprEqn, inner: Var) -> Any:
+    """The operand that an input of a body is, or is a slice of, each time it runs."""
+    if equation.primitive is primitives.while_p:
+        bodies = [equation.params["body_jaxpr"].jaxpr]
+    elif equation.primitive.name in ("scan", "cond") or called_jaxpr(equation):
+        bodies = list(jaxprs_in_params(equation.params))
+    else:
+        return None
+    ends = (zip(x.invars[::-1], equation.invars[::-1], strict=False) for x in bodies)
+    found = (outer for each in ends for x, outer in each if x is inner)
+    return None if inner in _compat.carried_variables(equation) else next(found, None)
 
 
-def _widened(x: np.ndarray) -> np.ndarray:
-    is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
-    return x.astype(complex if x.dtype.kind == "c" else float) if is_inexact else x
-
-
-def _is_followed(node: Node, operands: Sequence[Values]) -> bool:
+def _can_follow(node: Node, operands: Sequence[Sample]) -> bool:
     if not arithmetic.can_compute(node):
         return False
-    if all(len(x) == 1 for x in operands):
+    if len(trials(operands)) == 1:
         return True
     match node.name:
         case "sin" | "cos":
-            return not any(x.imag.any() for x in operands[0])
+            return not any(x.imag.any() for x in operands[0].values)
         case "exp":
-            return not any(x.real.any() for x in operands[0])
+            return not any(x.real.any() for x in operands[0].values)
         case "div":
-            return len(operands[1]) == 1
+            return len(operands[1].values) == 1
         case "integer_pow":
-            return bool(node.params["y"] >= 0)
-    return node.name in _POLYNOMIALS and jnp.issubdtype(
-        node.output.aval.dtype, jnp.inexact
-    )
+            return bool(0 <= node.params["y"] <= _HIGHEST_POWER)
+    is_inexact = jnp.issubdtype(node.output.aval.dtype, jnp.inexact)
+    return is_inexact and node.name in arithmetic.POLYNOMIALS
+
+
+def _turns(angles: Sample) -> bool:
+    """Whether each angle that varies did so by enough to show what it can do."""
+    values = np.reshape(angles.values, (-1, len(_SIZES), angles.values[0].size))
+    changes = abs(values - values[:, :1]).max(1)
+    return bool(np.all((changes == 0) | (changes > 0.1)))

@@ -1,6 +1,7 @@
 """Which operators merge: those that are known to be nearly unitary, or prove to be."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -75,15 +76,25 @@ ROTATIONS = {
     "a product": lambda t: rotation(t, Y) @ rotation(t**2, Z).conj().T,
     "any function of an angle": lambda t: rotation(jnp.arctan(t)),
     "a complex type": lambda t: rotation(t.astype(complex)),
+    "an angle written twice": lambda t: (
+        jnp.cos(abs(t)) * np.eye(2) + 1j * jnp.sin(abs(t)) * X
+    ),
+    "a constant angle": lambda t: (
+        rotation(lax.stop_gradient(t)) * (-1.0) ** jnp.arange(2)
+    ),
+    "a checkpoint": jax.checkpoint(rotation),
     "a call": jax.jit(rotation),
     "weak damping": lambda t: rotation(t) @ np.diag([1, 0.9]),
 }
 UNKNOWN = {
     "a complex angle": lambda t: rotation(t * (1 + 1e-3j)),
     "imaginary time": lambda t: jnp.diag(jnp.exp(0.1 * t * np.array([1, -1]))),
-    "a tiny coefficient": lambda t: np.eye(2) + 1e-4 * t * X,
+    "a tiny coefficient": lambda t: np.eye(2) + 1e-15 * t * X,
     "a threshold": lambda t: jnp.where(abs(t - 9) < 1, 1e3, 1) * rotation(t),
     "a bump": lambda t: np.eye(2) + jnp.exp(-((t - 99) ** 2)) * X,
+    "a slow drift": lambda t: jnp.cos(1e-13 * t) * np.eye(2),
+    "a high power": lambda t: np.eye(2) + jnp.sin(t) ** 64 * X,
+    "an applied function": lambda t: jnp.eye(2).at[0, 1].apply(lambda x: x + 1),
     "an exponential": lambda t: jax.scipy.linalg.expm(1j * t * X),
 }
 FAR = {
@@ -91,8 +102,10 @@ FAR = {
     "strong damping": lambda t: rotation(t) @ np.diag([1, 1e-3]),
     "a large factor": lambda t: 1e3 * rotation(t),
     "a cosine alone": lambda t: jnp.diag(jnp.array([1, jnp.cos(t)])),
-    "two angles": lambda t: jnp.cos(t) * np.eye(2) + 1j * jnp.sin(jnp.tanh(t)) * X,
-    "a slow drift": lambda t: jnp.cos(1e-7 * t) * np.eye(2),
+    "two angles": lambda t: jnp.cos(t) * np.eye(2) + jnp.sin(jnp.tanh(t)) * X,
+    "a peak at zero": lambda t: (
+        np.eye(2) + math.prod(jnp.cos(n * t) ** 2 for n in range(16)) * X
+    ),
 }
 
 
@@ -145,6 +158,9 @@ BODIES = {
     "scan": scanned(layer),
     "a checkpoint in a scan": scanned(jax.checkpoint(layer)),
     "a scan in a scan": scanned(scanned(layer)),
+    "a while_loop": lambda gates, psi: lax.while_loop(
+        lambda x: x[0].real < 1, functools.partial(layer, gates), psi
+    ),
     "a closure": lambda gates, psi: lax.fori_loop(
         0, 2, lambda _, x: layer(gates, x), psi
     ),
@@ -171,6 +187,29 @@ def test_every_trip_of_a_scan_counts():
         return lax.scan(lambda x, gates: (layer(gates, x), None), psi, stacks)[0]
 
     assert treatment(circuit, PSI) == "left"
+
+
+def test_a_body_s_own_angles_are_not_its_caller_s():
+    @jax.checkpoint
+    def body(angles, sines, psi):
+        pairs = zip(jnp.cos(angles), jnp.sin(angles), sines, strict=True)
+        return layer([jnp.array([[c, -other], [s, c]]) for c, s, other in pairs], psi)
+
+    def circuit(first, second, psi):
+        return body(second, jnp.sin(first), psi)
+
+    assert treatment(circuit, ANGLES, ANGLES, PSI) == "left"
+
+
+def test_a_scan_of_symbolic_length_can_be_exported():
+    def circuit(angles, steps, psi):
+        gates = jax.vmap(rotation)(angles)
+        return lax.scan(lambda x, _: (layer(gates, x), None), psi, steps)[0]
+
+    steps = abstract(jax.export.symbolic_shape("n"))
+    exported = jax.export.export(jax.jit(accelerate(circuit)))(ANGLES, steps, PSI)
+    arguments = ANGLES, np.zeros(2, steps.dtype), PSI
+    assert_close(exported.call(*arguments), circuit(*arguments), 1e-12)
 
 
 def test_operators_that_a_loop_changes_are_checked():

@@ -316,6 +316,6 @@ def test_an_operator_may_depend_on_an_observable_of_the_same_state():
     agree(f, GATES, PSI)
 
 
-@pytest.mark.parametrize("seed", [16, 18, 19, 33])
+@pytest.mark.parametrize("seed", [1, 6, 10, 19])
 def test_random_programs(seed):
     assert check_random_program(seed) > 0

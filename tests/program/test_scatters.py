@@ -49,3 +49,11 @@ def test_a_gpu_gets_no_complex_scatter_unless_the_array_is_far_larger():
 
     assert complex_scatters(6) == 0
     assert complex_scatters(2**24) == 1
+
+
+def test_a_function_that_is_applied_to_some_entries_is_kept(as_on_a_gpu):
+    def f(x):
+        return x.at[DIAGONAL, DIAGONAL].apply(lambda entry: entry + 1)
+
+    x = random((6, 6), "complex128")
+    assert_close(jax.jit(accelerate(f))(x), x + np.eye(6), 1e-15)

@@ -1,19 +1,33 @@
+import contextlib
 import time
 import traceback
+from unittest import mock
 
 import jax
 import numpy as np
 
 from jax_cutensor import accelerate
+from jax_cutensor._program.merged.small_products import SmallProducts
 from tests.helpers import assert_close, checking_for_free, merged_away, with_gradients
 from tests.random_programs.drawing import Program
 
 
 def check(seed):
+    """Every third seed merges all it may, though its state is too small to gain."""
+    with contextlib.ExitStack() as stack:
+        if seed % 3 == 1:
+            stack.enter_context(checking_for_free())
+            stack.enter_context(
+                mock.patch.object(SmallProducts, "estimate_ms", return_value=0)
+            )
+        return _compare(seed)
+
+
+def _compare(seed):
     """Compares values and gradients with plain JAX's on the CPU.
 
-    Every third seed is also accelerated after it is differentiated. Returns the number
-    of pairs that merging saved, in both passes.
+    Another third of the seeds are also accelerated after they are differentiated.
+    Returns the number of pairs that merging saved, in both passes.
     """
     program = Program(seed)
     arguments = program.arguments()
@@ -39,11 +53,7 @@ def attempt(check, seed):
     """The pairs that merging saved, or `None` if the program failed."""
     start = time.perf_counter()
     try:
-        with (
-            jax.enable_x64(True),
-            jax.default_matmul_precision("highest"),
-            checking_for_free(),
-        ):
+        with jax.enable_x64(True), jax.default_matmul_precision("highest"):
             merged = check(seed)
     except Exception:
         hint = f"Repeat with --first {seed} --count 1"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cutensor import accelerate
-from tests.helpers import merged_away, widen
+from tests.helpers import checking_for_free, merged_away, widen
 
 _QUBITS = 18
 _MOST_BITS = 40  # Every state of the program is within this many bits of 1.
@@ -95,6 +95,7 @@ class Program:
         return factor * matrix
 
 
+@checking_for_free()
 def check(seed):
     """Compares errors in values and gradients, and returns the pairs merged away.
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import ValueOf
+from jax_cutensor._program.merged.distortion import discs
 from jax_cutensor._program.merged.links import Link
 from jax_cutensor._program.merged.small_products import stacks
 from jax_cutensor._program.modes import Modes
@@ -65,9 +66,8 @@ def _are_all_safe(*operators: jax.Array) -> Any:
 
 def are_safe(stack: Any) -> Any:
     """Gershgorin's discs bound how far a sum of the columns can cancel."""
-    overlaps = abs((stack.conj()[..., None] * stack[..., None, :]).sum(1))
-    squares = (abs(stack) ** 2).sum(1)
-    are_apart = overlaps.sum(2) <= (1 + _MOST_OVERLAP) * squares
+    squares, overlaps = discs(stack)
+    are_apart = overlaps <= _MOST_OVERLAP * squares
     peaks = abs(stack).max((1, 2))
     are_moderate = (peaks == 0) | ((peaks > 1 / _MOST_SCALE) & (peaks < _MOST_SCALE))
     return are_apart.all() & are_moderate.all()

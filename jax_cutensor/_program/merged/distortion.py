@@ -25,7 +25,7 @@ from jax_cutensor._program.opaque import holds
 # A distortion of 1 is a condition number of 2**8, or a change of size by 2**16.
 _CONDITION_BITS, _SIZE_BITS = 8, 16
 # Singular values that vary by less than this between trials are taken to be constant.
-_ROUNDING = 1e-3
+_ROUNDING = 1e-5
 # Broader operators are seldom unitary, and after a failed check would lose to XLA.
 _MOST_CHECKED_COLUMNS = 16
 # A check doubles the time of compiling, so it needs one unknown operator in so many.
@@ -83,38 +83,41 @@ class Distortions:
         state, result = link.state.atom.aval, link.result.atom.aval
         if result.size < state.size:  # It annihilates some states.
             return math.inf
-        if not (operators := self._sampled(link, modes)):
-            is_narrow = modes.size(link.kinds(modes)[2]) <= _MOST_CHECKED_COLUMNS
-            return None if is_narrow else math.inf
-        values = np.linalg.svd(np.array(operators, complex), compute_uv=False)
-        if not np.allclose(values, values[0], _ROUNDING, 0):
-            return math.inf  # At some angle it may be singular.
-        return float(_distortion(np, values.min() ** 2, values.max() ** 2))
-
-    def _sampled(self, link: Link, modes: Modes) -> list[np.ndarray]:
-        """The operator in each trial, if it is made of constants and rotations."""
+        is_narrow = modes.size(link.kinds(modes)[2]) <= _MOST_CHECKED_COLUMNS
+        unknown = None if is_narrow else math.inf
         needs: list[Any] = list(map(self._samples.of, link.needs))
-        if not all(needs):
-            return []
-        operators = [
-            link.matrices(link.array(self._samples.trial(number)), modes)
-            for number in range(samples.count(needs))
-        ]
-        return operators if samples.are_bounded(operators) else []
+        if not all(x and not x.is_free for x in needs):
+            return unknown
+        arrays = (link.array(self._samples.trial(n)) for n in samples.trials(needs))
+        operators = np.array([link.matrices(x, modes) for x in arrays], complex)
+        if not np.isfinite(operators).all():
+            return math.inf
+        values = np.linalg.svd(operators, compute_uv=False)
+        found = float(_distortion(np, values.min(), values.max()))
+        if np.allclose(values, values[0], _ROUNDING, 0):
+            return found
+        # At other angles it may be singular, so it needs a check, if that may pass.
+        return unknown if found < _LEAST_ROOM else math.inf
 
 
 def _distortion(xp: Any, least: Any, most: Any) -> Any:
-    """From bounds on the squares of the singular values. It may be infinite."""
+    """From bounds on the singular values. It may be infinite."""
     with np.errstate(all="ignore"):
         bits = xp.log2(most / least) / _CONDITION_BITS + abs(xp.log2(most)) / _SIZE_BITS
-    return xp.where(least > 0, bits / 2, math.inf)
+    return xp.where(least > 0, bits, math.inf)
 
 
 def _fit_into(room: float, *operators: jax.Array) -> jax.Array:
-    """Gershgorin's discs bound the singular values, and take no solver."""
     total = 0
     for stack in stacks(operators):
-        overlaps = abs((stack.conj()[..., None] * stack[..., None, :]).sum(2)).sum(3)
-        least = 2 * (abs(stack) ** 2).sum(2) - overlaps
-        total += _distortion(jnp, least.min((1, 2)), overlaps.max((1, 2))).sum()
+        centres, radii = discs(stack)
+        least, most = (centres - radii).min((1, 2)), (centres + radii).max((1, 2))
+        total += _distortion(jnp, least, most).sum() / 2
     return jnp.asarray(total <= room)
+
+
+def discs(matrices: Any) -> tuple[Any, Any]:
+    """The centres and radii of Gershgorin's discs for the squared singular values."""
+    centres = (abs(matrices) ** 2).sum(-2)
+    overlaps = abs((matrices.conj()[..., None] * matrices[..., None, :]).sum(-3))
+    return centres, overlaps.sum(-1) - centres

@@ -23,8 +23,8 @@ from jax_cutensor._program.builders import (
     dependencies,
     has_pairs,
     is_simple,
-    number_key,
 )
+from jax_cutensor._program.constants import number_key
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense, ValueOf
 from jax_cutensor._program.merged.small_products import SmallProducts

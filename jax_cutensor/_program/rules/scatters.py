@@ -17,6 +17,7 @@ from jax import lax
 
 from jax_cutensor import _cost
 from jax_cutensor._program.graph import Graph
+from jax_cutensor._program.movement import applies_function
 from jax_cutensor._program.node import Node
 
 _LAUNCHES_IN_A_TRIP = 5
@@ -27,6 +28,8 @@ _PASSES = 6
 def scatter_at_once(node: Node, graph: Graph) -> None:
     operand, indices, updates, result = node.types
     if result.dtype != np.complex128 or result.weak_type or not node.is_whole:
+        return
+    if applies_function(node):
         return
     loop_ms = math.prod(indices.shape[:-1]) * _LAUNCHES_IN_A_TRIP * _cost.LAUNCH_MS
     ms = _PASSES * _cost.pass_ms(16 * operand.size, graph.hardware)

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Var
 
-from jax_cutensor._program.builders import builders_of, has_pairs, is_simple, number_key
-from jax_cutensor._program.constants import is_small
+from jax_cutensor._program.builders import builders_of, has_pairs, is_simple
+from jax_cutensor._program.constants import is_small, number_key
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense, Reshape, ValueOf
 from jax_cutensor._program.node import Node, variables
