@@ -49,6 +49,9 @@ def parts(report):
     return {part.kind: part for part in report.parts}
 
 
+CHECK = "Operators are guessed to pass their check, as unitary ones do."
+
+
 def circuit(gates, state):
     for gate, qubit in zip(gates, (4, 6, 5), strict=True):
         state = apply(gate, state.reshape(2**qubit, 4, -1))
@@ -159,10 +162,11 @@ def test_a_gradient_is_explained_in_the_faster_order(transform):
     assert report.accelerated_ms == pytest.approx(written.accelerated_ms, rel=0.01)
     assert report.plain_ms == hidden.plain_ms
     assert report.speedup > 1.2 * hidden.speedup
-    (caveat,) = report.caveats
+    check, caveat = sorted(report.caveats)
+    assert check == CHECK
     assert caveat.startswith("These times are for grad(accelerate(f)).")
     assert f"{hidden.speedup:.1f} times" in caveat
-    (caveat,) = hidden.caveats
+    (caveat,) = {*hidden.caveats} - {CHECK}
     assert "grad(accelerate(f)) there may merge more" in caveat
 
 
@@ -200,7 +204,7 @@ def test_the_gain_of_a_gradient_is_near_what_an_h100_measured():
 
 def test_the_order_is_not_mentioned_where_it_does_not_matter():
     arrays = [GATE] * 3, abstract((2**24,), "complex128")
-    assert explain(circuit, *arrays).caveats == ()
+    assert explain(circuit, *arrays).caveats == (CHECK,)
     gradient = jax.grad(lambda x: jnp.sum(x @ x))
     for fn in (gradient, lambda x: gradient(x)):
         assert explain(fn, MATRIX).caveats == ()
