@@ -15,10 +15,13 @@ from jax_cutensor import contract
 _LEAST_ENTRIES = 1 << 15
 
 
-def _made_of_angles(operator):
-    """Angles, and a function that gives its columns those phases, if it is complex."""
+def _made_of_angles(operator, width):
+    """Angles, and a function that gives its columns those phases.
+
+    A real one stays constant. So does a narrow one, which each device would round anew.
+    """
     angles = operator.real[*(0 for _ in operator.shape[1:]), ...]
-    if operator.dtype.kind == "c":
+    if operator.dtype.kind == "c" and angles.dtype == width:
         return angles, lambda x: operator * jnp.exp(1j * x)
     return angles, lambda _: jnp.asarray(operator)
 
@@ -88,7 +91,7 @@ class Program:
             x = np.asarray(x / abs(x))
         if self.random.random() < 0.1:
             x = x.astype("complex64" if is_complex else "float32")
-        given, make = _made_of_angles(x) if self.kind == "angles" else (x, jnp.asarray)
+        given, make = _made_of_angles(x, self.width) if self.kind == "angles" else (x, jnp.asarray)
         self.operators.append(given)
         self._makers.append(make)
         return len(self.operators) - 1

@@ -32,8 +32,8 @@ from jax_cutensor._program.node import Node
 
 # The operators that are built together take at most this share of the state's memory.
 _MOST_HELD = 1 / 8
-# A check takes a few launches, and its branch a trip to the host.
-_CHECK_MS = 0.02
+# A check takes a few launches, and both of its branches enlarge the CUDA graph.
+_CHECK_MS = 0.05
 
 _Arrays: TypeAlias = Sequence[jax.Array]
 
