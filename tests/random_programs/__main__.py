@@ -32,11 +32,12 @@ def main():
     seeds = range(arguments.first, arguments.first + arguments.count)
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(arguments.jobs, context) as pool:
-        merged = list(pool.map(attempt, seeds))
-    passed, device = len(seeds) - merged.count(None), jax.devices()[0].device_kind
+        outcomes, merged = zip(*pool.map(attempt, seeds), strict=True)
+    passed, device = outcomes.count("agreed"), jax.devices()[0].device_kind
     print(f"{passed} of {len(seeds)} agree on {device}.")
+    print(f"{outcomes.count('miscompiled')} are wrong in plain JAX too.")
     print(f"{sum(map(bool, merged))} had pairs merged.")
-    return int(None in merged)
+    return int(passed < len(seeds))
 
 
 if __name__ == "__main__":

@@ -32,7 +32,8 @@ class Program:
     Its operators are of one `kind`: generic, unitary, or made in it from angles.
     """
 
-    def __init__(self, seed):
+    def __init__(self, seed, contract=contract):
+        self._contract = contract
         self.random = rng = np.random.default_rng(seed)
         self.kind = ("angles", "unitary", "angles", "generic")[seed % 4]
         extents = [(2,), (2, 2, 4), (2, 3), (2, 3, 5, 1)][rng.integers(4)]
@@ -91,7 +92,11 @@ class Program:
             x = np.asarray(x / abs(x))
         if self.random.random() < 0.1:
             x = x.astype("complex64" if is_complex else "float32")
-        given, make = _made_of_angles(x, self.width) if self.kind == "angles" else (x, jnp.asarray)
+        given, make = (
+            _made_of_angles(x, self.width)
+            if self.kind == "angles"
+            else (x, jnp.asarray)
+        )
         self.operators.append(given)
         self._makers.append(make)
         return len(self.operators) - 1
@@ -135,7 +140,7 @@ class Program:
 
         return self._pick(
             functools.partial(by_einsum, jnp.einsum),
-            functools.partial(by_einsum, contract),
+            functools.partial(by_einsum, self._contract),
             by_tensordot,
             jax.jit(by_tensordot),
         )
