@@ -73,7 +73,7 @@ def test_accelerate_of_three_operands(x64):
 
 
 @pytest.mark.parametrize("cast", [lambda x: x, lambda x: x.astype(complex)])
-def test_a_weak_operator_in_a_merged_chain(cast):
+def test_a_weak_operator_in_a_merged_chain(cast, free_checks):
     def f(gates, state):
         for gate in gates:
             state = lax.dot(cast(gate), state, preferred_element_type=state.dtype)

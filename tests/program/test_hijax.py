@@ -156,5 +156,5 @@ def test_other_kinds_of_rule(define):
 
 def test_a_chain_in_a_checkpoint_is_merged():
     f = jax.checkpoint(lambda gate, state: gate @ (gate @ (gate @ state)))
-    report = explain(f, abstract((2, 2)), abstract((2, 2**24)))
+    report = explain(f, abstract((2, 2)), abstract((2, 2**28)))
     assert report.pairs[0].merged == 3

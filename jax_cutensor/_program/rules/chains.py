@@ -1,6 +1,7 @@
 """Multiplies a chain's operators together first, so that its state is read less."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import math
@@ -99,7 +100,10 @@ class _Chain:
             if self._is_checked:
                 is_safe = self._distortions.are_small(links, operators, self._modes)
                 return [self._checked(is_safe, operators, state)]
-            return [self._finished(self._applied(self._groups, operators, state))]
+            built = self._built(self._groups, operators)
+            for group, operator in zip(self._groups, built, strict=True):
+                state = self._pass(group, operator, state)
+            return [self._finished(state)]
 
         inputs = [links[0].state.atom, *(x for link in links for x in link.needs)]
         return self._graph.traced(last.node.anchor, run, inputs, [last.result.atom])
@@ -124,7 +128,12 @@ class _Chain:
         def some(groups: Sequence[Group], stacks: _Arrays, state: jax.Array) -> Any:
             operators = unstack(stacks)
             for group in groups:
-                state = self._applied([group], operators, state)
+                # Tuning each of these pairs would take far longer than compiling it.
+                options = dataclasses.replace(
+                    group.like.params["options"], autotune=False
+                )
+                (operator,) = self._built([group], operators)
+                state = self._pass(group, operator, state, options=options)
                 if not _is_broadcast(group):  # Another `accelerate` would merge these.
                     state = lax.optimization_barrier(state)
             return state
@@ -142,13 +151,6 @@ class _Chain:
         result: jax.Array = lax.cond(is_safe, merged, apart, state, stacks)
         return result
 
-    def _applied(
-        self, groups: Sequence[Group], operators: _Arrays, state: jax.Array
-    ) -> jax.Array:
-        for group, operator in zip(groups, self._built(groups, operators), strict=True):
-            state = self._pass(group, operator, state)
-        return state
-
     def _built(self, groups: Sequence[Group], operators: _Arrays) -> list[jax.Array]:
         return [x for each in self._rounds(groups) for x in each.trace(operators)]
 
@@ -165,11 +167,13 @@ class _Chain:
             held += size
         yield products
 
-    def _pass(self, group: Group, operator: jax.Array, state: jax.Array) -> jax.Array:
+    def _pass(
+        self, group: Group, operator: jax.Array, state: jax.Array, **changes: Any
+    ) -> jax.Array:
         if _is_broadcast(group):
             return _broadcast_product(group.pair, operator, state)
         count = sum(self._links[n].node.params["merged"] for n in group.members)
-        return group.like.contract(group.pair, operator, state, merged=count)
+        return group.like.contract(group.pair, operator, state, merged=count, **changes)
 
     def _finished(self, state: jax.Array) -> jax.Array:
         result = self._links[-1].result.atom.aval

@@ -45,7 +45,7 @@ def allowed_buffer(
     if isinstance(known, jax.Array) and buffers.are_eager(known):
         flat = buffers.resized(known, buffers.capacity(known.size))
         buffer = layout.buffer_from(flat, moves, size)
-        if not programs.run(_is_broken, flat, buffer):
+        if not jax.device_get(programs.run(_is_broken, flat, buffer)):
             return buffer if known is array else layout.buffer_from(array, moves, size)
     _require_conserved(np.ravel(jax.device_get(known)), moves, symmetry, index_of)
     return layout.buffer_from(array, moves, size)
