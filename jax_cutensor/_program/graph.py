@@ -14,7 +14,7 @@ from jax.sharding import AxisType
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._hardware import Hardware
 from jax_cutensor._options import Options
-from jax_cutensor._program import linear, opaque
+from jax_cutensor._program import hijax, linear, opaque
 from jax_cutensor._program.constants import (
     MOST_ENTRIES,
     UNKNOWN_CALLER,
@@ -302,7 +302,8 @@ def _jaxpr_of(function: Callable[..., Any], types: Sequence[Any]) -> Any:
     found: list[Any] = []
 
     def trace() -> None:
-        found.append(jax.make_jaxpr(function)(*types))
+        # The jaxprs around it are marked as holding no high-level primitive.
+        found.append(hijax.expanded(jax.make_jaxpr(function)(*types)))
 
     if not any(each.manual_axis_type.varying for each in types):
         trace()

@@ -158,3 +158,16 @@ def test_a_chain_in_a_checkpoint_is_merged():
     f = jax.checkpoint(lambda gate, state: gate @ (gate @ (gate @ state)))
     report = explain(f, abstract((2, 2)), abstract((2, 2**28)))
     assert report.pairs[0].merged == 3
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
+def test_a_chain_that_is_checked_within_a_call_runs(wrap, free_checks):
+    def chain(gate, state):
+        for _ in range(6):
+            state = gate @ state
+        return jnp.sin(state).sum()
+
+    arrays = random((2, 2)) / 2, random((2, 2**17))
+    fast = accelerate(lambda *xs: wrap(chain)(*xs))
+    assert "conditional" in jax.jit(fast).lower(*arrays).compile().as_text()
+    assert_close(jax.jit(jax.grad(fast))(*arrays), jax.grad(chain)(*arrays), 1e-11)
