@@ -18,6 +18,7 @@ from jax_cutensor._program.rules import (
     calls,
     chains,
     factorisations,
+    fences,
     folding,
     observables,
     scatters,
@@ -49,6 +50,7 @@ RULES = [
     Rule(Node, tidying.share_equal_nodes),
     Rule(Sum, sums.fuse_sum),
     Rule(contract_add_p, sums.overwrite_addend),
+    Rule(Node, fences.fence_scrambled_operands),
 ]
 
 
