@@ -24,6 +24,9 @@ _LHS, _RHS, _OUT = range(3)
 # A factor further from 1 than this stays on the product, where the program has it. On
 # an operand it could overflow or underflow.
 _MOST_MOVED = 16
+# XLA hands a constant factor to cuBLAS, some of whose kernels move it to an operand.
+# Hiding it costs a pass, which only a factor further from 1 than this is worth.
+_MOST_HANDED_OVER = 2**32
 
 
 def contract_add(
@@ -46,6 +49,8 @@ def contract_add(
 def add_apart(product: jax.Array, addend: jax.Array, addition: Addition) -> jax.Array:
     """Adds the product to the addend in a separate operation of XLA's."""
     alpha, beta, _ = addition
+    if not 1 / _MOST_HANDED_OVER < abs(alpha) < _MOST_HANDED_OVER:
+        product = jax.lax.optimization_barrier(product)
     if alpha == -1:
         return _times(beta, addend) - product
     if beta == -1:
