@@ -28,6 +28,8 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   cuda/stopwatch.cc
   cuda/table.cc
   cuda/work.cc)
+# Most of each file's time goes to the headers that they all share.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
 target_compile_features(_native PRIVATE cxx_std_20)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wconversion)
 target_include_directories(_native SYSTEM PRIVATE ${header_folders})

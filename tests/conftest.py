@@ -1,6 +1,7 @@
 import concurrent.futures
 import contextlib
 import gc
+import itertools
 import os
 import shutil
 import sys
@@ -76,8 +77,13 @@ def pytest_report_header():
     )
 
 
-@pytest.hookimpl(trylast=True)  # So that it chooses among what `-k` and `-m` leave.
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
+    for earlier, item in itertools.pairwise(items):
+        is_later_case = item.function is earlier.function
+        if is_later_case and item.get_closest_marker("mostly_any_jax"):
+            item.add_marker("any_jax")
+    yield  # Here `-k` and `-m` choose.
     if not (_shim.local_gpu() or config.getoption("--all-cases")):
         spared = covering.spared(items)
         config.hook.pytest_deselected(items=[x for x in items if x in spared])

@@ -58,6 +58,7 @@ def check_to_second_order(program, matrix, step=1e-5, tolerance=1e-7):
     ],
     ids=["svd", "eigh", "tall qr", "wide qr"],
 )
+@pytest.mark.mostly_any_jax
 def test_every_entry_and_phase_to_second_order(factorise, shape):
     program = to_second_order(lambda x: overlap(factorise(x)))
     check_to_second_order(program, random(shape, "complex128"))
@@ -107,6 +108,7 @@ def iterated():
     [PLACES**-2, np.ceil(PLACES / 3) ** -3, 1.0 * (PLACES <= RANK), 1 - PLACES / 400],
     ids=["falling", "triplets", "projector", "flat"],
 )
+@pytest.mark.any_jax
 def test_a_large_truncation_to_second_order(values):
     matrix = with_singular_values(values, SHAPE, "complex128")
     # A step splits a multiplet, and rounding then grows as the inverse of its square.
@@ -164,6 +166,7 @@ def test_a_cutoff_leaves_the_derivative_of_a_low_rank_matrix_s_truncation():
     check_to_second_order(to_second_order(loss), matrix)
 
 
+@pytest.mark.any_jax
 def test_a_cutoff_has_the_derivative_of_the_same_cut_by_rank():
     """Two kept values as close as those beside the cut would count as equal."""
 

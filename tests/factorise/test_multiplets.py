@@ -202,7 +202,8 @@ def test_a_loss_that_reads_one_of_two_close_vectors_keeps_its_large_gradient():
         assert error(gradient(np.diag(s)), expected) < 1e-9
 
 
-@pytest.mark.parametrize("absorb", [None, "left", "right", "both"])
+@pytest.mark.parametrize("absorb", ["both", "left", "right", None])
+@pytest.mark.mostly_any_jax
 def test_equal_values_and_product_states(absorb):
     def slopes(loss):
         modes = [jax.grad, jax.jacfwd] if absorb else [jax.grad]

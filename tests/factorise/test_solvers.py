@@ -68,6 +68,7 @@ def test_jax_s_shapes_orders_and_triangles_are_kept(gpu, family):
 
 
 @pytest.mark.parametrize("family", ["kernel", "products"])
+@pytest.mark.mostly_any_jax
 def test_jax_s_derivatives_run_on_our_solvers_too(gpu, family):
     def loss(x):
         u, s, vh = thin_svd(x)
@@ -78,7 +79,8 @@ def test_jax_s_derivatives_run_on_our_solvers_too(gpu, family):
     batch, gradient = random((2, 5, 3)), jax.vmap(jax.grad(accelerate(loss)))
     assert {"svd", "qr", "eigh"}.isdisjoint(primitives(gradient, batch))
     with solvers.forcing(family):
-        assert_close(jax.jit(gradient)(batch), jax.vmap(jax.grad(loss))(batch), 1e-11)
+        found = jax.jit(gradient)(batch)
+    assert_close(found, jax.jit(jax.vmap(jax.grad(loss)))(batch), 1e-11)
 
 
 def test_rules_and_control_flow_are_reached_and_a_program_s_own_rule_stays():

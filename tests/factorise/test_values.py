@@ -116,6 +116,7 @@ def cut_off(matrix, cutoff):
         ([-0.5, 2], (-0.5, 2)),
     ],
 )
+@pytest.mark.mostly_any_jax
 def test_the_factors_absorb_powers_of_the_values_that_are_kept(absorb, powers):
     matrix = with_singular_values([300.0, 200, 100, 1, 0], (6, 5), "complex128")
     keywords = {"rank": 4, "cutoff": 0.1, "return_discarded": True}

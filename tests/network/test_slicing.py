@@ -322,6 +322,7 @@ def test_ragged_slices_keep_the_smallest_numbers(dtype, tiny):
 @pytest.mark.parametrize(
     ("output", "strip"), [("ijkl", False), ("", False), ("j", True), ("", True)]
 )
+@pytest.mark.mostly_any_jax
 def test_ragged_slices_under_vmap_over_an_explicit_axis(output, strip):
     subscripts = f"ij,ik,il,jk,jl,kl->{output}"
     batch, other = operands([(4, 7, 7), (7, 7)], "complex128")

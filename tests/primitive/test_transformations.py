@@ -27,6 +27,7 @@ def assert_same_as_jnp(program, *arguments):
 
 @pytest.mark.parametrize("conjugate", CONJUGATIONS, ids=str)
 @pytest.mark.parametrize("lhs", ["float64", "complex128"])
+@pytest.mark.mostly_any_jax
 def test_second_derivatives_against_finite_differences(lhs, conjugate):
     arrays = operands([(2, 3, 4), (4, 2, 3)], [lhs, "complex128"])
     product = functools.partial(contract, "bij,jbk->kib", conjugate=conjugate)
@@ -35,9 +36,10 @@ def test_second_derivatives_against_finite_differences(lhs, conjugate):
 
 @pytest.mark.parametrize(
     "modes",
-    list(itertools.product([jax.jacfwd, jax.jacrev], repeat=3)),
+    list(itertools.product([jax.jacrev, jax.jacfwd], repeat=3)),
     ids=lambda modes: "-".join(mode.__name__ for mode in modes),
 )
+@pytest.mark.mostly_any_jax
 def test_third_derivatives_in_any_order_of_modes(modes):
     def program(einsum, x, z):
         def loss(x):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jax_cutensor import accelerate, accelerating
+from jax_cutensor import _cost, accelerate, accelerating
 from tests.helpers import (
     PAIR,
     abstract,
@@ -24,10 +24,16 @@ from tests.helpers import (
 pytestmark = pytest.mark.usefixtures("free_checks")
 
 # Four qubits, and enough other entries that merging pays.
-SHAPE = 2, 2, 2, 2**12, 2, 8
+SHAPE = 2, 2, 2, 2**8, 2, 8
 QUBITS = 0, 1, 2, 4
 HADAMARD = np.array([[1, 1], [1, -1]]) / 2**0.5
 SIGNS = np.array([1.0, -1.0])
+
+
+@pytest.fixture(autouse=True)
+def _quick_launches(monkeypatch):
+    """Lets each state stand for one of 16 times its size."""
+    monkeypatch.setattr(_cost, "LAUNCH_MS", _cost.LAUNCH_MS / 16)
 
 
 def turn(gate, psi, axis):
@@ -106,15 +112,16 @@ def large(function, *arrays):
     return collections.Counter(
         each.primitive.name
         for each in equations(function, *arrays, usual=True)
-        if any(x.aval.size >= 2**16 for x in each.invars)
+        if any(x.aval.size >= 2**12 for x in each.invars)
         and each.primitive.name not in ("reshape", "jit", "cond", "remat2")
     )
 
 
-def assert_same(function, *arrays):
-    """The reference is not jitted, as JAX 0.11 on a CPU miscompiles some updates."""
-    ours = jax.jit(with_gradients(accelerate(function)))(*arrays)
-    assert_close(ours, with_gradients(function)(*arrays), 1e-12)
+def assert_same(function, *arrays, has_updates=True):
+    """JAX 0.11 on a CPU miscompiles some updates, so their reference is not jitted."""
+    ours, theirs = map(with_gradients, (accelerate(function), function))
+    theirs = theirs if has_updates else jax.jit(theirs)
+    assert_close(jax.jit(ours)(*arrays), theirs(*arrays), 1e-12)
 
 
 @pytest.mark.parametrize("name", GATES)
@@ -292,7 +299,9 @@ def test_a_run_of_diagonals_on_every_qubit_is_a_few_fused_products():
     found = large(accelerate(phases), abstract((2,) * 22, "complex128"), np.ones(44))
     assert found.keys() == {"mul"}
     assert found["mul"] <= 3
-    assert_same(phases, random((2,) * 17, "complex128"), random((34,)))
+    assert_same(
+        phases, random((2,) * 17, "complex128"), random((34,)), has_updates=False
+    )
 
 
 def test_gates_on_both_sides_of_a_density_matrix_merge():
@@ -377,7 +386,7 @@ def test_the_building_of_many_gates_is_batched():
     assert ours["cos"] == ours["sin"] == ours["exp"] == 1
     assert ours[PAIR] <= 2
     assert ours.total() < len(list(equations(rotations, angles, psi))) / 2
-    assert_same(rotations, angles, psi)
+    assert_same(rotations, angles, psi, has_updates=False)
 
 
 def test_pairs_with_the_constants_of_a_scan_s_body_are_batched():

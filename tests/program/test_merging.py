@@ -126,6 +126,7 @@ def test_a_chain_is_one_pass(name):
     agree(CHAINS[name], GENERIC, PSI)
 
 
+@pytest.mark.mostly_any_jax
 def test_the_gradient_of_a_merged_chain(route):
     def loss(gates, psi):
         return jnp.sum(abs(chain(gates, psi) - psi) ** 2)

@@ -271,6 +271,7 @@ def test_sectors_of_any_shape_rank_and_scale(device, dtype):
 
 @pytest.mark.covering
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.mostly_any_jax
 def test_eager_factors_have_the_gauge_of_compiled_ones(device, dtype):
     rng = np.random.default_rng(1)
     shapes = [(6, 9), (10, 5)]
@@ -298,6 +299,7 @@ def test_a_sector_that_is_not_finite_spoils_only_itself(device, bad):
         assert np.isnan(x.data).tolist() == [False] * count + [True] * count
 
 
+@pytest.mark.any_jax
 def test_small_and_large_sectors_take_different_solvers_in_one_call(gpu, monkeypatch):
     monkeypatch.setattr(jacobi, "_LONGEST_BOND", 3)
     tensor = of_blocks(random((3, 5)), random((7, 4)), random((2, 2)), random((5, 6)))
@@ -307,6 +309,7 @@ def test_small_and_large_sectors_take_different_solvers_in_one_call(gpu, monkeyp
 
 
 @pytest.mark.parametrize("scale", [1, 1e-9], ids=["as guessed", "more than guessed"])
+@pytest.mark.any_jax
 def test_a_large_sector_that_keeps_little_is_iterated(monkeypatch, scale):
     ranks, iterate = [], subspace.iterate
     monkeypatch.setattr(

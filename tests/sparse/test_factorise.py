@@ -338,6 +338,7 @@ def eigh_loss(w, v, lost):
     ],
     ids=["svd", "eigh"],
 )
+@pytest.mark.mostly_any_jax
 def test_gradients_of_a_truncation(ours, theirs, subscripts, tensor, loss):
     tensor = tensor()
     count = ours(subscripts, tensor)[-2].shape[0] - 2
