@@ -1,10 +1,12 @@
 import concurrent.futures
 import contextlib
+import functools
 import gc
 import itertools
 import os
 import shutil
 import sys
+import threading
 
 # Child processes, and pytest-xdist's workers, share the GPU with this one.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -24,6 +26,7 @@ if not shutil.which("nvidia-smi"):
 import hypothesis
 import jax
 import pytest
+from jax._src.interpreters import mlir
 
 import jax_cutensor
 from jax_cutensor import _shim
@@ -102,6 +105,19 @@ def pytest_runtest_setup(item):
         if item.config.getoption("--require-gpu"):
             pytest.fail("needs an NVIDIA GPU, and --require-gpu was given")
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _share_mlir_contexts():
+    """JAX 0.10 keeps a context for each program, which doubles a small one's cost."""
+    with pytest.MonkeyPatch.context() as patch:
+        if jax.__version_info__ < (0, 11):
+            new = mlir.make_ir_context
+            of_thread = functools.cache(lambda _: new())
+            patch.setattr(
+                mlir, "make_ir_context", lambda: of_thread(threading.get_ident())
+            )
+        yield
 
 
 @pytest.fixture(autouse=True)

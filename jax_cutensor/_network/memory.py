@@ -8,9 +8,8 @@ import jax
 from jax_cutensor import _meshes
 from jax_cutensor._network import slicing
 from jax_cutensor._network.schedule import Schedule
+from jax_cutensor._network.search import MOST_ELEMENTS
 from jax_cutensor._units import in_bytes
-
-MOST_ELEMENTS = 2**58  # XLA counts an array's bytes in a signed 64-bit integer.
 
 _ADVICE = "Give a better order with optimize=, or set max_intermediate_bytes."
 

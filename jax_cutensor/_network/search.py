@@ -32,6 +32,7 @@ _TERMS_PER_MOVE = 10_000
 _MOST_MOVES = 500_000
 _LEAST_MOVES = 20_000  # Reordering subtrees is worth this many on any network.
 _HOPELESS = 2**128  # No search brings such a cost within reach.
+MOST_ELEMENTS = 2**58  # XLA counts an array's bytes in a signed 64-bit integer.
 _MOST_ROUNDS = 8
 _MOVES_PER_ROUND = _MOST_MOVES // _MOST_ROUNDS
 _SWEEPS_PER_TENSOR = 16  # A small network has settled by then.
@@ -126,7 +127,9 @@ class _Search:
         starts = self._starts()
         self._spent = 0  # Every network needs a start, so the budget is for the rest.
         best = min(starts, key=_cost_of)
-        if _cost_of(best) < _HOPELESS:
+        _, output, extents = self._written
+        can_exist = math.prod(extents[mode] for mode in output) <= MOST_ELEMENTS
+        if can_exist and _cost_of(best) < _HOPELESS:
             best = self._improved(min(map(self._polished, starts), key=_cost_of))
         return tuple(best.get_ssa_path())
 

@@ -12,9 +12,9 @@ import pytest
 
 from jax_cutensor import contract, explain, options
 from jax_cutensor._network import parsing
-from jax_cutensor._network.memory import MOST_ELEMENTS
 from jax_cutensor._network.paths import MOST_FOR_OPTIMAL
 from jax_cutensor._network.schedule import schedule
+from jax_cutensor._network.search import MOST_ELEMENTS
 from jax_cutensor._network.slicing import MOST_SLICES
 from tests.helpers import (
     abstract,
@@ -68,11 +68,13 @@ def test_the_kernels_refuse_more_tiles_than_they_can_count(kernels):
 
 
 def test_the_largest_result():
-    def outer(*vectors):
-        return contract(*(x for i, v in enumerate(vectors) for x in (v, [i])))
+    def outer(*vectors, **keywords):
+        labelled = (x for i, v in enumerate(vectors) for x in (v, [i]))
+        return contract(*labelled, **keywords)
 
     vectors = [abstract((2,), "complex128")] * 58
-    assert jax.jit(outer).lower(*vectors).out_info.size == MOST_ELEMENTS
+    in_turn = functools.partial(outer, optimize=False)
+    assert jax.jit(in_turn).lower(*vectors).out_info.size == MOST_ELEMENTS
     with pytest.raises(ValueError, match=r"result would have 59 axes and 2\^59.0 el"):
         outer(*[np.ones(2)] * 59)
 

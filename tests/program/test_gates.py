@@ -299,9 +299,9 @@ def test_a_run_of_diagonals_on_every_qubit_is_a_few_fused_products():
     found = large(accelerate(phases), abstract((2,) * 22, "complex128"), np.ones(44))
     assert found.keys() == {"mul"}
     assert found["mul"] <= 3
-    assert_same(
-        phases, random((2,) * 17, "complex128"), random((34,)), has_updates=False
-    )
+    arrays = random((2,) * 15, "complex128"), random((30,))
+    assert large(accelerate(phases), *arrays)["mul"] <= 4
+    assert_same(phases, *arrays, has_updates=False)
 
 
 def test_gates_on_both_sides_of_a_density_matrix_merge():
