@@ -99,7 +99,12 @@ def _compare(job: Job, theirs: FirstCall, ours: FirstCall) -> Row:
         times = timing.milliseconds(
             {side: timing.jax_batch(f, *arguments) for side, f in programs.items()}
         )
-        error, correct = agreement.compare(*(f(*arguments) for f in programs.values()))
+        expected, result = (f(*arguments) for f in programs.values())
+    error, correct = agreement.compare(expected, result)
+    if not correct:  # TF32 may have spoilt the baseline instead, and a CPU has none.
+        with jax.default_device(jax.devices("cpu")[0]):
+            function, arguments = _flat_program(job.baseline)
+            error, correct = agreement.compare(jax.jit(function)(*arguments), result)
     return job._asdict() | {
         "device": jax.devices()[0].device_kind,
         "jnp_ms": times["jnp"],

@@ -11,7 +11,7 @@ from jax_cutensor._algorithms import xla
 from jax_cutensor._algorithms.target import Target
 from jax_cutensor._explain import targets
 from jax_cutensor._explain.contraction_report import Explanation, Step
-from jax_cutensor._network import evaluation, memory
+from jax_cutensor._network import evaluation, search
 from jax_cutensor._network.request import Request
 from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._primitive import placement
@@ -80,7 +80,7 @@ def _trace(
 
 
 def _why_no_choice(pair: Pair) -> str | None:
-    if max(tensor.size for tensor in pair.tensors) > memory.MOST_ELEMENTS:
+    if max(tensor.size for tensor in pair.tensors) > search.MOST_ELEMENTS:
         return "no memory could hold it"
     if not _dtypes.is_supported(pair.out.dtype):
         return "the result is an integer, bool or 8-bit type"

@@ -10,7 +10,7 @@ from typing import Any
 
 from jax.extend.core import Var
 
-from jax_cutensor._network.memory import MOST_ELEMENTS
+from jax_cutensor._network.search import MOST_ELEMENTS
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.node import Node, variables
 
