@@ -27,6 +27,7 @@ import hypothesis
 import jax
 import pytest
 from jax._src.interpreters import mlir
+from jax.extend.mlir import ir
 
 import jax_cutensor
 from jax_cutensor import _shim
@@ -110,13 +111,16 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True, scope="module")
 def _share_mlir_contexts():
     """JAX 0.10 keeps a context for each program, which doubles a small one's cost."""
+    new = mlir.make_ir_context
+    of_thread = functools.cache(lambda _: new())
+
+    def context():
+        is_nested = ir.Context.current is not None
+        return new() if is_nested else of_thread(threading.get_ident())
+
     with pytest.MonkeyPatch.context() as patch:
         if jax.__version_info__ < (0, 11):
-            new = mlir.make_ir_context
-            of_thread = functools.cache(lambda _: new())
-            patch.setattr(
-                mlir, "make_ir_context", lambda: of_thread(threading.get_ident())
-            )
+            patch.setattr(mlir, "make_ir_context", context)
         yield
 
 
