@@ -241,6 +241,7 @@ def plain_result_of(name):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.usefixtures("route")
+@pytest.mark.covering
 def test_whole_programs_agree_with_jnp_einsum(name):
     tolerance = 1e-4 if name == "circuit" else 1e-10
     assert_close(result_of(name, contract), plain_result_of(name), tolerance)

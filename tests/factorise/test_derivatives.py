@@ -116,6 +116,7 @@ def test_a_large_truncation_to_second_order(values):
     check_to_second_order(iterated(), matrix, step, 1e-6)
 
 
+@pytest.mark.any_jax
 def test_small_gaps_and_small_values_agree_with_the_full_factorisation_s_derivative():
     def theirs(matrix):
         u, s, vh = jnp.linalg.svd(matrix, full_matrices=False)

@@ -293,6 +293,7 @@ def test_the_second_derivative_of_a_function_of_equal_values():
     assert jax.hessian(lambda t: eigh("ab->ax", matrix(t))[0].sum())(0.0) == 0
 
 
+@pytest.mark.any_jax
 def test_funm_s_third_derivative_is_right_or_nan():
     def loss(t, diagonal):
         matrix = jnp.diag(diagonal) + t * jnp.array([[1.0, 1], [1, 0]])
@@ -303,6 +304,7 @@ def test_funm_s_third_derivative_is_right_or_nan():
     assert np.isnan(third(0.0, np.array([1.0, 1])))
 
 
+@pytest.mark.any_jax
 def test_the_slope_of_a_symmetric_gate_at_a_multiplet():
     spin, raising = sparse.Leg([1, -1], [1, 1]), np.array([[0.0, 1], [0, 0]])
     flips = (np.kron(raising, raising.T) + np.kron(raising.T, raising)) / 2
@@ -382,6 +384,7 @@ def test_a_pullback_can_be_transposed_again():
 
 
 @pytest.mark.parametrize("size", [1e-35, 1e36])
+@pytest.mark.any_jax
 def test_gradients_at_the_ends_of_the_range(size):
     def loss(matrix):
         return jnp.sum(

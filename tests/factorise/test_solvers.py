@@ -208,6 +208,7 @@ def test_an_svd_whose_leading_part_alone_is_read_is_truncated():
     assert iterates(accelerate(jax.vmap(leading_part)), np.stack([FALLING] * 2))
 
 
+@pytest.mark.any_jax
 def test_the_unread_values_of_a_truncation_do_not_spoil_a_gradient():
     def loss(matrix):
         s = jnp.linalg.svdvals(matrix)
@@ -219,6 +220,7 @@ def test_the_unread_values_of_a_truncation_do_not_spoil_a_gradient():
     )
 
 
+@pytest.mark.any_jax
 def test_a_truncation_has_jax_s_gradient_at_nearly_equal_values():
     values = np.r_[1, 0.5 + 1e-12, 0.5, 0.1 / np.arange(1.0, len(FALLING) - 2) ** 2]
     matrix = with_singular_values(values, (len(values),) * 2)

@@ -316,6 +316,7 @@ def check_squared_overlap(matrix, value, gradient):
     )
 
 
+@pytest.mark.any_jax
 def test_each_example_of_a_batch_goes_its_own_way():
     batch = np.stack([square(FALLING), square(FLAT), square(FALLING), square(FALLING)])
     batch[2, 3, 4], batch[3, 5, 6] = np.nan, np.inf
@@ -379,6 +380,7 @@ def mesh_of(axis_type):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.mostly_any_jax
 def test_a_sharded_operand(axis_type):
     matrix = square(FALLING)
     sharded = jax.device_put(matrix, NamedSharding(mesh_of(axis_type), P("i", "j")))

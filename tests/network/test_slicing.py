@@ -240,6 +240,7 @@ def test_a_prime_extent_takes_as_few_slices_as_a_power_of_two(
 
 @pytest.mark.parametrize("dtype", ["complex128", "bfloat16", "int32", "bool"])
 @pytest.mark.parametrize("output", ["", "ij", "lk"])
+@pytest.mark.any_jax
 def test_ragged_slices(dtype, output):
     subscripts = f"ij,ik,il,jk,jl,kll->{output}"
     arrays = operands([(7, 11), (7, 13), (7, 5), (11, 13), (11, 5), (13, 5, 5)], dtype)

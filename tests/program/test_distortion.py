@@ -233,12 +233,14 @@ def test_operators_that_a_loop_changes_are_checked():
     ],
     ids=["unitary", "nearly", "generic", "large", "singular"],
 )
+@pytest.mark.mostly_any_jax
 def test_both_branches_of_a_check(gates, merges):
     assert passes_its_check(accelerate(layer), gates, PSI) == merges
     assert_same(layer, gates, PSI)
 
 
 @pytest.mark.parametrize("gates", [UNITARIES, GENERIC], ids=["unitary", "generic"])
+@pytest.mark.mostly_any_jax
 def test_a_check_under_other_transformations(gates):
     def transformed(f, gates, psi):
         def norm(gates):

@@ -299,7 +299,7 @@ def test_a_run_of_diagonals_on_every_qubit_is_a_few_fused_products():
     found = large(accelerate(phases), abstract((2,) * 22, "complex128"), np.ones(44))
     assert found.keys() == {"mul"}
     assert found["mul"] <= 3
-    arrays = random((2,) * 15, "complex128"), random((30,))
+    arrays = random((2,) * 14, "complex128"), random((14,))
     assert large(accelerate(phases), *arrays)["mul"] <= 4
     assert_same(phases, *arrays, has_updates=False)
 
@@ -386,7 +386,8 @@ def test_the_building_of_many_gates_is_batched():
     assert ours["cos"] == ours["sin"] == ours["exp"] == 1
     assert ours[PAIR] <= 2
     assert ours.total() < len(list(equations(rotations, angles, psi))) / 2
-    assert_same(rotations, angles, psi, has_updates=False)
+    assert merged_away(accelerate(rotations), angles[:16], psi)
+    assert_same(rotations, angles[:16], psi, has_updates=False)
 
 
 def test_pairs_with_the_constants_of_a_scan_s_body_are_batched():

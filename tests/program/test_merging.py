@@ -268,6 +268,7 @@ def test_a_sharding_is_not_disturbed(kind):
 @pytest.mark.parametrize(
     ("gates", "is_inside"), [(GATES, False), (GATES, True), (GENERIC, False)]
 )
+@pytest.mark.mostly_any_jax
 def test_the_gradient_of_a_chain_and_its_observables_in_a_shard_map(gates, is_inside):
     mesh = jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices("cpu"))
 
@@ -318,5 +319,6 @@ def test_an_operator_may_depend_on_an_observable_of_the_same_state():
 
 
 @pytest.mark.parametrize("seed", [1, 6, 10, 19])
+@pytest.mark.mostly_any_jax
 def test_random_programs(seed):
     assert check_random_program(seed) > 0

@@ -232,6 +232,7 @@ def loss(function):
 @pytest.mark.usefixtures("any_size")
 @pytest.mark.parametrize("route", ["auto", "cutensor"], indirect=True)
 @pytest.mark.parametrize("gate_dtype", ["complex128", "float64"])
+@pytest.mark.mostly_any_jax
 def test_derivatives(route, gate_dtype):
     arrays = [x / 8 for x in program_arrays("complex128", gate_dtype)[:3]]
 

@@ -150,6 +150,7 @@ def test_the_result_has_every_block_with_a_product_and_no_other():
     ],
     ids="-".join,
 )
+@pytest.mark.covering
 def test_dtypes(sparse_route, dtypes):
     assert_alike("ik,ka->ai", lambda f: f, *tensors("ik,ka", 1, dtypes))
 

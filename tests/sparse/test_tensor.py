@@ -209,6 +209,7 @@ def test_allowed_blocks_among_more_combinations_than_could_be_visited():
     assert diagonal == [(i, i) for i in range(100_000)]
 
 
+@pytest.mark.any_jax
 def test_inference_among_more_pairs_than_could_be_visited():
     count = 100_000
     blocks = {(i, (i + 1) % count): np.ones((1, 1)) for i in range(count)}
