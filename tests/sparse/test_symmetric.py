@@ -146,11 +146,19 @@ def test_on_a_mesh():
 
 @pytest.mark.parametrize(("place", "size"), [(np.asarray, 11), (jax.device_put, 12)])
 def test_an_eager_call_compiles_at_most_its_check(place, size, caplog):
-    leg = Leg([0, 1], [size, 1])
+    def compilations(extents):
+        leg = Leg([0, 1], extents)
+        caplog.clear()
+        with jax.log_compiles(), jax.transfer_guard("disallow"):
+            sparse.symmetric(array, [leg, leg.dual()])
+        return caplog.text.count("Finished XLA compilation")
+
     array = place(np.eye(size + 1))
-    with jax.log_compiles(), jax.transfer_guard("disallow"):
-        sparse.symmetric(array, [leg, leg.dual()])
-    assert caplog.text.count("Finished XLA compilation") <= (place is jax.device_put)
+    first = compilations([size, 1])
+    # A GPU also compiles a padding and a kernel's call, which other structures share.
+    if jax.default_backend() == "cpu" or place is np.asarray:
+        assert first <= (place is jax.device_put)
+    assert compilations([1, size]) == 0
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,8 @@ def _resized_on_a_gpu(array: jax.Array, length: int) -> jax.Array:
     device = device_of(array.block_until_ready())
     with jax.default_device(device):
         if length > array.size:
-            result = jnp.zeros(length, array.dtype).block_until_ready()
+            with jax.transfer_guard_host_to_device("allow"):  # It sends one zero.
+                result = jnp.zeros(length, array.dtype).block_until_ready()
             addresses = result.unsafe_buffer_pointer(), array.unsafe_buffer_pointer()
             _shim.native.copy(device.local_hardware_id, *addresses, array.nbytes)
         else:
