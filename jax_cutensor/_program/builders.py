@@ -52,10 +52,6 @@ def has_pairs(node: Node, graph: Graph) -> bool:
     return bool(check and check.primitive is opaque_p)
 
 
-def has_any_pairs(graph: Graph) -> bool:
-    return any(has_pairs(node, graph) for node in graph)
-
-
 def _is_diagonal(node: Node) -> bool:
     """Whether it multiplies a large tensor by a small one."""
     is_large = node.name == "mul" and node.is_whole and not is_small(node)

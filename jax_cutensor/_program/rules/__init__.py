@@ -50,7 +50,7 @@ RULES = [
     Rule(Node, tidying.share_equal_nodes),
     Rule(Sum, sums.fuse_sum),
     Rule(contract_add_p, sums.overwrite_addend),
-    Rule(Node, fences.fence_scrambled_operands),
+    Rule(primitives.reshape_p, fences.fence_scrambling),
 ]
 
 

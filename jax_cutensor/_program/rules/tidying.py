@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Var
 
-from jax_cutensor._program.builders import builders_of, has_any_pairs, is_simple
+from jax_cutensor._program.builders import builders_of, has_pairs, is_simple
 from jax_cutensor._program.constants import is_small, number_key
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense, Reshape, ValueOf
@@ -52,7 +52,7 @@ def restack(node: Node, graph: Graph) -> None:
     if (
         result.weak_type
         or result.manual_axis_type.varying
-        or not graph.analysis(has_any_pairs)
+        or not graph.analysis(_has_pairs)
     ):
         return
     rows = [_row(x, node, graph) for x in node.inputs]
@@ -97,7 +97,7 @@ def join_reshapes(node: Reshape, graph: Graph) -> None:
         and isinstance(before, Reshape)
         and not graph.has_donation
     )
-    if before and is_second and is_small(node) and graph.analysis(has_any_pairs):
+    if before and is_second and is_small(node) and graph.analysis(_has_pairs):
         graph.rewire(node, {before.output: before.inputs[0]})
 
 
@@ -109,10 +109,14 @@ def skip_reshape(node: Reshape, graph: Graph) -> None:
         is_idle
         and is_small(node)
         and not graph.has_donation
-        and graph.analysis(has_any_pairs)
+        and graph.analysis(_has_pairs)
     ):
         for reader in graph.readers(result):
             graph.rewire(reader, {result: x})
+
+
+def _has_pairs(graph: Graph) -> bool:
+    return any(has_pairs(node, graph) for node in graph)
 
 
 def _row(atom: Any, reader: Node, graph: Graph) -> _Row:
