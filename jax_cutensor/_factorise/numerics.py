@@ -14,8 +14,15 @@ _Values = TypeVar("_Values", Array, np.ndarray)
 _NOISE_IN_EPS = 16
 # A solver also splits a multiplet, by up to eps to this power times its own value.
 _SPLITTING_POWER = 0.8
+# A gradient counts as right up to a relative error of eps to this power.
+_TOLERANCE_POWER = 1 / 3
 # A matrix is scaled by at most this share of its type's range of exponents.
 _SCALING_REACH = 0.8
+
+
+def tolerance(x: Array) -> float:
+    """The relative error up to which a gradient counts as right."""
+    return float(epsilon(x) ** _TOLERANCE_POWER)
 
 
 def relative_resolution(x: Any) -> float:

@@ -8,14 +8,14 @@ each pass weighs the numerator against the rounding errors of what it was made f
 
 import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_cutensor._algorithms.solvers.batches import adjoint, epsilon, times
-from jax_cutensor._factorise import linear, rule
-from jax_cutensor._factorise.numerics import nan_if, reciprocal, resolution
+from jax_cutensor._algorithms.solvers.batches import epsilon
+from jax_cutensor._factorise import guards, linear, rule
+from jax_cutensor._factorise.numerics import nan_if, reciprocal, resolution, tolerance
 
 # A numerator is taken for rounding error up to this many times the estimate of that.
 _MARGIN = 16
@@ -23,12 +23,13 @@ _MARGIN = 16
 _MODEST = 30
 # The largest entry of a random vector is about this many times a typical one.
 _LENGTH_IN_ENTRIES = 3
-# A gradient counts as right up to a relative error of eps to this power.
-_TOLERANCE_POWER = 1 / 3
-# In a truncation, it does so at least up to this error, and up to an absolute one of so
-# many eps. CTMRG's multiplets reach a tenth of either, though its gradient is exact.
+# A truncation's gradient counts as right at least up to this error, and up to an
+# absolute one of so many eps. CTMRG's multiplets reach a tenth of either, though its
+# gradient is exact.
 _TRUNCATED_TOLERANCE = 2e-4
 _TRUNCATED_NOISE_IN_EPS = 256
+# A higher derivative counts as right up to a relative error of eps to this power.
+_HIGHER_TOLERANCE_POWER = 1 / 4
 
 
 class Cut(NamedTuple):
@@ -74,6 +75,7 @@ class Evidence:
       floor: the error that the largest cotangents may have left in any numerator.
       scale: the size of the gradient's largest entries, apart from the stage's own
         terms.
+      reads_vectors: which vectors the loss reads.
     """
 
     def __init__(
@@ -95,7 +97,8 @@ class Evidence:
         self.scale = (self._own + torques * reciprocal(sizes[0], sizes[0] > 0)).max()
         self.floor = eps * self.scale * sizes[0]
 
-        is_read = (self.slopes != 0) | (jnp.diagonal(torques) != 0)
+        self.reads_vectors = jnp.diagonal(torques) != 0
+        is_read = (self.slopes != 0) | self.reads_vectors
         is_last = cut.is_kept & ~jnp.pad(cut.is_kept[1:], (0, 1))
         self._reads_all = cut.is_whole & (is_read & is_last).any()
         self._may_taint = bool(read) & cut.is_guarded
@@ -110,11 +113,11 @@ class Evidence:
         Args:
           sizes: of the values to which each term belongs.
         """
-        largest, tolerance = sizes.ravel()[0], _tolerance(errors)
+        largest = sizes.ravel()[0]
         weights = jnp.where(self._reads_all, 1, sizes / largest)
         tables = jnp.stack(jnp.broadcast_arrays(errors * weights, self._own + terms))
         error, norm = jnp.linalg.norm(tables / self.scale, axis=(1, 2))
-        is_spoilt = error > tolerance * jnp.maximum(norm, 1)
+        is_spoilt = error > tolerance(errors) * jnp.maximum(norm, 1)
         is_beyond_doubt = (error > _TRUNCATED_TOLERANCE * norm) & (
             error * self.scale * largest > _TRUNCATED_NOISE_IN_EPS * epsilon(errors)
         )
@@ -152,7 +155,8 @@ class Pairs:
     def backward(self, numerators: Array, evidence: Evidence) -> tuple[Array, ...]:
         """Which pairs turn in reverse, their numerators less noise, and a factor.
 
-        The factor is NaN if the loss needs a term that rounding has destroyed.
+        The factor is NaN if the loss needs a term that rounding has destroyed. A fourth
+        result says which pairs' vectors the loss tells apart.
         """
         sizes, gaps = abs(lax.stop_gradient(numerators)), self.gaps
         slopes, noise = (0 if self.is_optional else 1) * evidence.slopes, evidence.noise
@@ -176,22 +180,74 @@ class Pairs:
         taint = evidence.taint(terms, errors, self.sizes)
         # Noise is subtracted as a constant, since its derivative need not be noise.
         numerators -= lax.stop_gradient(jnp.where(is_real, 0, numerators))
-        return turns, numerators, taint
+        return turns, numerators, taint, ~is_modest & (sizes * tolerance(gaps) > noise)
 
-    def second_order_guard(self, block: Array, cotangent: Array | None) -> Array:
-        """Zeros, whose derivative is NaN if a function of the values needs a lost term.
+    def forward_guard(
+        self, block: Array, turns: Array, numerators: Array, block_change: Array
+    ) -> Array:
+        """A row of zeros to add to each side's change, for its higher derivatives."""
+        risks = self._risks(turns)
+        is_fast = turns & guards.are_too_fast(risks, numerators, block_change)
+        is_close = turns & self._are_close()
+        return guards.of_columns(jnp.diagonal(block), is_fast.any(0), is_close.any(0))
+
+    def backward_guard(
+        self,
+        block: Array,
+        cotangent: Array | None,
+        is_read: Array,
+        turns: Array,
+        are_told_apart: Array,
+    ) -> Array:
+        """Zeros to add to the block's gradient, for its higher derivatives.
 
         A change that splits a multiplet is a matrix. A vector of values carries only
         its diagonal, which is enough for the second derivative of their sum, and no
         other.
+
+        Args:
+          block: as it is before it turns.
+          cotangent: the turned block's.
+          is_read: which vectors the loss reads.
         """
-        if cotangent is None or self.is_optional:
-            return jnp.zeros_like(block)
+        cut, are_resolved = self.cut, self._are_resolved()
         # A cut through the zeros has a derivative only along changes that keep them.
-        is_cut = self.cut.are_zeros & self.cut.is_kept & ~self.cut.is_whole
-        is_lost = self.exists & ~self.is_safe & ~self._are_resolved() & ~is_cut
-        is_lost &= self.cut.is_guarded
-        return _guard(self.sign, block, cotangent, is_lost, self.cut.is_kept)
+        is_cut = cut.are_zeros & cut.is_kept & ~cut.is_whole
+        is_dropped = self.exists & ~are_resolved & ~is_cut & cut.is_guarded
+        is_lost = is_dropped & ~self.is_safe
+        is_lost &= cotangent is not None and not self.is_optional
+
+        # The terms of a loss that tells two vectors apart do not cancel. But it needs
+        # any pass that follows to turn them too.
+        may_cancel = self.exists & ~are_told_apart & _larger_of_each_pair(is_read)
+        may_cancel &= self.is_safe | are_resolved
+        risks = jnp.where(may_cancel, self._risks(turns), 0)
+        is_missed = is_dropped & turns & are_told_apart
+        forward_risks = jnp.where(are_resolved, risks, 0)
+        forward_risks = jnp.where(is_missed, 1 / tolerance(risks), forward_risks)
+        doubts = guards.Doubts(is_lost, cut.is_kept, forward_risks, risks)
+        zeros = guards.of_gradient(self.sign, block, cotangent, doubts)
+        return zeros + rule.unknown(2, block, may_cancel & turns & self._are_close())
+
+    def _risks(self, turns: Array) -> Array:
+        """The rounding errors of the pairs' second derivatives, over what is allowed.
+
+        Those have terms in the rate of turning, squared if the first pass `turns` too.
+        A loss that ignores the basis cancels them, but not their errors.
+        """
+        eps, largest = epsilon(self.gaps), abs(self.values[0])
+        inverses = reciprocal(self.gaps, self.cut.is_guarded & (self.gaps > 0))
+        gains = largest * inverses * jnp.where(turns, self.sizes * inverses, 1)
+        # Where a gap is not safe, two passes may also drop different terms.
+        gains *= jnp.where(self.is_safe, 1, _MARGIN)
+        risks: Array = eps ** (1 - _HIGHER_TOLERANCE_POWER) * gains
+        return risks
+
+    def _are_close(self) -> Array:
+        """Which pairs cancel too much for a third derivative."""
+        least = epsilon(self.gaps) ** ((1 - _HIGHER_TOLERANCE_POWER) / 3)
+        are_close: Array = self.cut.is_guarded & (self.gaps < least * self.sizes)
+        return are_close
 
     def _are_resolved(self) -> Array:
         """Which pairs may turn in a forward pass, which cannot know the loss."""
@@ -207,7 +263,7 @@ class Pairs:
         return self._is_wide_beside(jnp.maximum(self.sizes, least))
 
     def _is_wide_beside(self, sizes: Array) -> Array:
-        return self.gaps * _tolerance(sizes) > epsilon(sizes) * sizes
+        return self.gaps * tolerance(sizes) > epsilon(sizes) * sizes
 
 
 class Columns:
@@ -231,41 +287,6 @@ class Columns:
         errors = jnp.where(self.exists & (values == 0), abs(evidence.slopes), 0)
         taint = evidence.taint(jnp.zeros_like(values), jnp.diag(errors), values)
         return self.exists & is_modest, taint
-
-
-def _guard(sign: int, block: Array, cotangent: Array, *tables: Array) -> Array:
-    def nan_if_split(change: Array, is_lost: Array) -> Array:
-        lost = jnp.where(is_lost, abs(change + sign * adjoint(change)), 0)
-        is_split = lost.max() > _tolerance(lost) * abs(change).max()
-        return times(jnp.zeros_like(change), nan_if(is_split, change))
-
-    def forward(tables: Any, changes: Any) -> linear.Vectors:
-        (is_lost, is_kept), (change, bend) = tables, changes
-        if change is None or bend is None:
-            return [None]
-        is_read = _larger_of_each_pair(is_kept | (jnp.diagonal(bend) != 0))
-        return [nan_if_split(change, is_lost & is_read)]
-
-    def backward(tables: Any, cotangents: Any) -> linear.Vectors:
-        # In a second reverse pass, the gradient's cotangent is the change of the block.
-        (is_lost, is_kept), (change,) = tables, cotangents
-        return [
-            None if change is None else nan_if_split(change, is_lost & is_kept),
-            None,
-        ]
-
-    def changes(operand: Any, change: Any, *tables: Array) -> tuple[Array, Array]:
-        (found,) = linear.call(forward, backward, tables, change)
-        return zeros(operand), zeros(operand) if found is None else found
-
-    def zeros(operand: Any, *_: Array) -> Array:
-        return jnp.zeros_like(operand[0])
-
-    return rule.call(zeros, changes, (block, cotangent), *tables)
-
-
-def _tolerance(x: Array) -> float:
-    return float(epsilon(x) ** _TOLERANCE_POWER)
 
 
 def _larger_of_each_pair(x: Array) -> Array:

@@ -20,7 +20,8 @@ from jax_cutensor._primitive.multiplying import outside, overlaps, product
 
 _Sides: TypeAlias = tuple[Array, ...]
 _Stage: TypeAlias = tuple[Array, _Sides]
-# Given the block, the sides, a setting and the changes, it gives the rate of turning.
+# It gives the rate of turning, from the block before and after it turns, the sides, a
+# setting and the changes.
 _Rate: TypeAlias = Callable[..., list[Any]]
 
 
@@ -40,8 +41,8 @@ def plainly(block: Array, sides: _Sides, may_turn: Array) -> _Stage:
     """Turns one side as `together` does, or two as `oppositely`, where `may_turn`."""
     signs = (1, -1)[: len(sides)]
 
-    def rate(block: Array, _: Any, may_turn: Array, changes: Any) -> list[Any]:
-        return [_solve(signs[-1], block, may_turn, changes[0]), *changes[1:]]
+    def rate(blocks: _Sides, _: Any, may_turn: Array, changes: Any) -> list[Any]:
+        return [_solve(signs[-1], blocks[1], may_turn, changes[0]), *changes[1:]]
 
     return _turn(rate, signs[-1], signs, block, sides, may_turn)
 
@@ -76,7 +77,8 @@ def _turn(
             for x, dx, s in zip(sides, change[1], signs, strict=True)
         ]
         sources = (pushed + sign * adjoint(pushed)) / 2
-        turn, pushed, *moved = rate(turned, sides, setting, [sources, pushed, *moved])
+        blocks = operand[0], turned
+        turn, pushed, *moved = rate(blocks, sides, setting, [sources, pushed, *moved])
         pushed += sign * product(turned, turn) - product(turn, turned)
         each = zip(sides, moved, signs, strict=True)
         return (turned, tuple(sides)), (
@@ -112,30 +114,36 @@ def _solve(sign: int, block: Array, may_turn: Array, sources: Array) -> Array:
 
 
 def _careful_rate(
-    sign: int, purpose: Purpose, block: Array, sides: _Sides, cut: Cut, changes: Any
+    sign: int, purpose: Purpose, blocks: _Sides, sides: _Sides, cut: Cut, changes: Any
 ) -> list[Any]:
     """The other changes pass through, so that a term can be weighed against them."""
 
     def forward(constants: Any, changes: Any) -> Any:
-        (block, _, cut), (sources, pushed, *_) = constants, changes
+        ((_, block), _, cut), (sources, pushed, *moved) = constants, changes
         if sources is None:
             return changes
         pairs = quotients.Pairs(block, cut, sign, purpose)
-        may_turn = pairs.forward(sources, sources if pushed is None else pushed)
-        return [_solve(sign, block, may_turn, sources), *changes[1:]]
+        block_change = sources if pushed is None else pushed
+        may_turn = pairs.forward(sources, block_change)
+        zeros = pairs.forward_guard(block, may_turn, sources, block_change)
+        moved = [None if x is None else x + zeros[None] for x in moved]
+        return [_solve(sign, block, may_turn, sources), pushed, *moved]
 
     def backward(constants: Any, cotangents: Any) -> Any:
-        (block, sides, cut), (torque, *others) = constants, cotangents
+        ((given, block), sides, cut), (torque, *others) = constants, cotangents
         if torque is None:
             return cotangents
         torque = (torque - adjoint(torque)) / 2
         pairs = quotients.Pairs(block, cut, sign, purpose)
         evidence = quotients.Evidence(block, sides, cut, others)
-        may_turn, torque, taint = pairs.backward(torque, evidence)
+        may_turn, torque, taint, are_told_apart = pairs.backward(torque, evidence)
         sources = times(_solve(sign, block.T, may_turn, torque), taint)
-        return [sources + pairs.second_order_guard(block, others[0]), *others]
+        zeros = pairs.backward_guard(
+            given, others[0], evidence.reads_vectors, may_turn, are_told_apart
+        )
+        return [sources + zeros, *others]
 
-    return linear.call(forward, backward, (block, sides, cut), changes)
+    return linear.call(forward, backward, (blocks, sides, cut), changes)
 
 
 def leave_span(matrix: Array, block: Array, sides: _Sides, cut: Cut) -> _Stage:

@@ -257,6 +257,64 @@ def test_a_second_derivative_at_a_small_value_is_right_and_at_a_zero_is_nan(abso
     assert np.isnan(second(0.0, np.eye(3, 2) * [1, 0]))
 
 
+MODES = {"forward": jax.jacfwd, "reverse": jax.grad}
+
+
+@pytest.mark.covering("dtype", "outer", "inner")
+@pytest.mark.parametrize(
+    ("outer", "inner", "dtype", "absorb"),
+    [
+        ("forward", "reverse", "float32", "both"),
+        ("forward", "reverse", "float64", None),
+        ("reverse", "reverse", "float64", "left"),
+        ("forward", "forward", "float64", "both"),
+        ("reverse", "forward", "float32", "left"),
+    ],
+)
+@pytest.mark.any_jax
+def test_a_second_derivative_at_any_gap_is_right_or_nan(outer, inner, dtype, absorb):
+    def loss(t, matrix, change):
+        return jnp.sum((rebuilt(matrix + t * change, None, absorb) - 1) ** 2) / 2
+
+    second, eps = jax.jit(MODES[outer](MODES[inner](loss))), float(np.finfo(dtype).eps)
+    for seed, gap in enumerate(np.geomspace(eps, 0.3, 60)):
+        change = random((3, 3), dtype, seed)
+        for values in [2, 1 + gap, 1], [1, 2 * gap, gap]:
+            matrix = with_singular_values(values, (3, 3), dtype)
+            found = second(np.zeros((), dtype), matrix, change)
+            if gap > eps ** (1 / 4) or not np.isnan(found):
+                assert found == pytest.approx(np.sum(change**2), 8 * eps**0.25), values
+
+
+@pytest.mark.covering
+@pytest.mark.parametrize("outer", MODES)
+@pytest.mark.parametrize("inner", MODES)
+@pytest.mark.any_jax
+def test_close_values_spare_the_second_derivatives_that_do_not_cancel(outer, inner):
+    def loss(t, column):
+        w, v = eigh("ab->ax", np.diag([1, 1 + gap, 3]) + t * (1 - np.eye(3)))
+        return v[0, column] ** 2 + w[column]
+
+    gap, second = 2.0**-24, jax.jit(MODES[outer](MODES[inner](loss)))
+    # The expected values are those of perturbation theory.
+    assert second(0.0, 2) == pytest.approx(0.5 + 1 + 2 / (2 - gap))
+    if inner == "reverse":
+        assert second(gap, 1) == pytest.approx(-14 / 5**2.5 / gap**2, 1e-5)
+
+
+@pytest.mark.any_jax
+def test_a_third_derivative_near_a_multiplet_is_right_or_nan():
+    def loss(t, matrix):
+        return jnp.sum(rebuilt(matrix + t * change, None, "left") ** 3) / 6
+
+    change = random((3, 3))
+    third = jax.jit(jax.jacfwd(jax.jacfwd(jax.grad(loss))))
+    for gap in np.geomspace(1e-16, 0.3, 30):
+        found = third(0.0, with_singular_values([2, 1 + gap, 1], (3, 3)))
+        if gap > 1e-3 or not np.isnan(found):
+            assert found == pytest.approx(np.sum(change**3), abs=1e-2), gap
+
+
 @pytest.mark.any_jax
 def test_funm_does_not_depend_on_the_unit_of_energy():
     def coherence(t, unit):
@@ -364,16 +422,28 @@ def ising(coupling, chi, moves=100):
     return jnp.stack([jnp.log(ratio), (up - down) / (up + down)])
 
 
+def onsager_s_energy(k):
+    tanh = np.tanh(2 * k)
+    integral = scipy.special.ellipk((2 * tanh / np.cosh(2 * k)) ** 2)
+    return (1 + 2 / np.pi * (2 * tanh**2 - 1) * integral) / tanh
+
+
 @pytest.mark.any_jax
 def test_ctmrg_with_a_vector_of_values_has_onsager_s_and_yang_s_slopes():
     function = functools.partial(ising, chi=24)
     program = optimised(lambda k: (jax.jacfwd(function)(k), jax.jacrev(function)(k)))
     for k in 0.2, 0.3, 0.55, 0.7, 1.0:
         sinh, tanh = np.sinh(2 * k), np.tanh(2 * k)
-        integral = scipy.special.ellipk((2 * sinh / np.cosh(2 * k) ** 2) ** 2)
-        energy = (1 + 2 / np.pi * (2 * tanh**2 - 1) * integral) / tanh
         response = (1 - sinh**-4) ** (-7 / 8) * sinh**-4 / tanh if sinh > 1 else 0
-        assert_close(program(k), (np.array([energy, response]),) * 2, 1e-9)
+        assert_close(program(k), (np.array([onsager_s_energy(k), response]),) * 2, 1e-9)
+
+
+@pytest.mark.any_jax
+def test_ctmrg_from_padded_bonds_has_onsager_s_specific_heat():
+    second = jax.jit(jax.grad(jax.grad(lambda k: ising(k, 16, 60)[0])))
+    for k in 0.2, 0.3, 0.55, 1.0:
+        expected = (onsager_s_energy(k + 1e-5) - onsager_s_energy(k - 1e-5)) / 2e-5
+        assert second(k) == pytest.approx(expected, 1e-6)
 
 
 def test_a_pullback_can_be_transposed_again():
