@@ -15,7 +15,7 @@ from jax_cutensor._program.node import Node
 _Table: TypeAlias = dict[str, Callable[..., Any]]
 
 PERIODIC: _Table = {"sin": np.sin, "cos": np.cos, "exp": np.exp}
-_LOW_DEGREE: _Table = {
+LOW_DEGREE: _Table = {
     **dict.fromkeys(("add", "add_any"), np.add),
     **dict.fromkeys(("convert_element_type", "device_put", "pvary"), np.asarray),
     **dict.fromkeys(("stop_gradient", "name"), np.asarray),
@@ -30,7 +30,7 @@ _LOW_DEGREE: _Table = {
 }
 _ELEMENTWISE: _Table = {
     **PERIODIC,
-    **_LOW_DEGREE,
+    **LOW_DEGREE,
     **{name: getattr(operator, name) for name in ("lt", "le", "eq", "ne", "ge", "gt")},
     **{name: getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")},
     "div": np.true_divide,
@@ -78,7 +78,7 @@ _OTHERS: _Table = {
 }
 _MOVES = {*movement.NAMES, *movement.READS, *movement.UPDATES}
 # Where their integer operands are constant, these are of at most the second degree.
-POLYNOMIALS = {*_LOW_DEGREE, *_MOVES, *_OTHERS} - {"integer_pow", "reduce_prod"}
+POLYNOMIALS = {*LOW_DEGREE, *_MOVES, *_OTHERS} - {"integer_pow", "reduce_prod"}
 _NAMES = {*_ELEMENTWISE, *_OTHERS, *_MOVES}
 
 
@@ -101,7 +101,7 @@ def results(node: Node, *arrays: np.ndarray) -> list[np.ndarray]:
         else:
             x = movement.through_windows(node, *arrays)
         x = x if result.dtype.kind in "cb" else x.real
-        is_inexact = result.dtype.kind in "fc" and x.dtype.kind in "fc"
+        is_inexact = result.dtype.kind in "fc" and x.dtype.kind in "fcO"
         return [
             x.astype(np.result_type(x, result.dtype) if is_inexact else result.dtype)
         ]

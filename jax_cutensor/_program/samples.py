@@ -112,7 +112,12 @@ class Samples:
         if held is not None:
             return _constant(held)
         given = self._graph.caller.samples(x)
-        return Sample([each.array for each in given]) if given else self._free(x)
+        return (
+            self._given(x, [each.array for each in given]) if given else self._free(x)
+        )
+
+    def _given(self, x: Var, trials: Sequence[np.ndarray]) -> Sample | None:
+        return Sample(trials)
 
     def _free(self, x: Any) -> Sample | None:
         if not jnp.issubdtype(x.aval.dtype, jnp.inexact):
@@ -139,10 +144,13 @@ class Samples:
         if node.name != "shard_map" and (body := called_jaxpr(node.equation)):
             held = constants.constants_of(node.params.get("jaxpr"))
             graph = Graph(body.eqns, body.outvars, self._graph.options, held)
-            inner = Samples(graph, self._random)
+            inner = type(self)(graph, self._random)
             inner._found |= zip(body.invars, operands, strict=True)
             return list(map(inner.of, body.outvars))
-        if not (all(operands) and _can_follow(node, operands)):
+        return self._computed(node, operands) if all(operands) else []
+
+    def _computed(self, node: Node, operands: Sequence[Sample]) -> Sequence[Sample]:
+        if not _can_follow(node, operands):
             return []
         try:
             results = [

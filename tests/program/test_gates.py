@@ -205,6 +205,67 @@ def test_a_random_circuit_spreads_a_nan_no_further_than_as_written(seed):
     assert_same_entries_are_finite(circuit, spoilt(), arguments()[1])
 
 
+def rotation(t):
+    return jnp.array([[jnp.cos(t), -jnp.sin(t)], [jnp.sin(t), jnp.cos(t)]])
+
+
+def phase(t):
+    return jnp.diag(jnp.stack([1, jnp.exp(1j * t)]))
+
+
+def on_axes(gate, x, axes):
+    return jnp.moveaxis(gate(jnp.moveaxis(x, axes, (0, 1))), (0, 1), axes)
+
+
+# Each takes a state, two angles and two axes.
+TURNS = [
+    lambda x, t, axes: turn(rotation(t[0]), x, axes[0]),
+    lambda x, t, axes: turn(phase(t[0]) @ rotation(t[1]), x, axes[0]),
+    lambda x, t, axes: on_axes(lambda x: x.at[1].multiply(jnp.exp(1j * t[0])), x, axes),
+    lambda x, t, axes: on_axes(lambda x: excitation(x, t[0]), x, axes),
+    lambda x, t, axes: x * jnp.exp(1j * along(t, axes[0])),
+    lambda x, t, axes: cnot(x, *axes),
+    lambda x, t, axes: cnot(x, *axes),
+    lambda x, t, axes: jnp.flip(x, axes[0]),
+]
+
+
+@pytest.mark.any_jax
+@pytest.mark.parametrize("seed", range(8))
+def test_a_nan_angle_spreads_no_further_than_as_written(seed):
+    def circuit(psi, angles):
+        rng = np.random.default_rng(seed)
+        psi = layer(HADAMARD, psi if seed % 2 else jnp.ones(SHAPE, complex))
+        kinds = rng.choice(len(TURNS), 4)
+        for t in angles:
+            axes = rng.choice(QUBITS, 2, replace=False).tolist()
+            psi = TURNS[rng.choice(kinds)](psi, t, axes)
+        return cnot(psi, 0, 1)
+
+    ours, theirs = jax.jit(accelerate(circuit)), circuit
+    for place in np.ndindex(6, 2):
+        angles = random((6, 2))
+        angles[place] = np.nan
+        found, expected = (f(arguments()[0], angles) for f in (ours, theirs))
+        is_finite = np.isfinite(expected)
+        np.testing.assert_array_equal(np.isfinite(found), is_finite)
+        assert_close(*(np.where(is_finite, x, 0) for x in (found, expected)), 1e-12)
+
+
+def test_gates_whose_angles_may_spoil_some_rows_merge_after_a_check():
+    def circuit(angles):
+        psi = layer(HADAMARD, jnp.ones(SHAPE, complex))
+        for t, axes in zip(angles, itertools.permutations(QUBITS, 2), strict=True):
+            psi = on_axes(functools.partial(excitation, t=t), psi, axes)
+        return psi
+
+    angles = random((12,))
+    assert large(accelerate(circuit), angles)[PAIR] <= 2
+    assert_same(circuit, angles)
+    angles[10] = np.nan
+    assert_same_entries_are_finite(circuit, angles)
+
+
 def test_entries_that_a_gate_sets_to_zero_get_no_nan():
     def circuit(psi, matrix):
         x = ladder(layer(matrix, psi))

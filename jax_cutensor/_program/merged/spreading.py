@@ -1,11 +1,13 @@
-"""Finds where merging takes a state's NaNs and infinities no further than the program.
+"""Finds where merging takes NaNs and infinities no further than the program does.
 
 An operator multiplies a NaN by its zeros too, and so spreads it along each mode that it
-sums. A dot does the same, but a gate made of slices may only move it.
+sums. A dot does the same, but a gate made of slices may only move it. The NaN may be in
+the first state, or come from an operator on the way.
 """
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,9 +17,11 @@ from jax_cutensor._program.gates import regions
 from jax_cutensor._program.gates.gate import Gate
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense, View
-from jax_cutensor._program.merged.links import Link
+from jax_cutensor._program.merged.distortion import Distortions
+from jax_cutensor._program.merged.links import Link, link_at
+from jax_cutensor._program.merged.sources import spoilt_rows
 from jax_cutensor._program.modes import Modes
-from jax_cutensor._program.node import SMALLNESS, Node
+from jax_cutensor._program.node import Node
 
 # These make no NaN of their own. A gather does, for an index that is out of bounds.
 _PREPARING = regions.NAMES - {"gather"} | {
@@ -25,69 +29,122 @@ _PREPARING = regions.NAMES - {"gather"} | {
 }
 
 
-class _Step(NamedTuple):
+class _Step:
     """A link, and the modes that it sums, that it makes, and that control it."""
 
-    node: Dense
-    summed: set[str]
-    made: set[str]
-    controls: set[str]
+    def __init__(self, link: Link, modes: Modes, graph: Graph) -> None:
+        self.link, self._modes, self._graph = link, modes, graph
+        before, own, after = ({*modes.finest(x.modes)} for x in link[1:])
+        self.summed, self.made = before - after, after - before
+        self.controls = own & before & after
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray:
+        shape = self._modes.tensor(self.link.operator).shape
+        return spoilt_rows(self.link.node, self._graph).reshape(shape)
+
+    def may_spoil_part_of(self, moved: set[str]) -> bool:
+        """Whether its operator may be NaN at only some places along these modes."""
+        own = self._modes.finest(self.link.operator.modes)
+        axes = (n for n, mode in enumerate(own) if mode in moved)
+        return any(np.diff(self.labels, axis=axis).any() for axis in axes)
 
 
 def stretches(
     chain: Sequence[Link], modes: Modes, graph: Graph
 ) -> Iterator[Sequence[Link]]:
-    """The chain in parts, from the last back. Each may be merged in any pieces."""
-    steps, end = _steps(chain, modes), len(chain)
-    if _longest(steps) < end and _is_prepared(chain[0].state.atom, graph):
-        yield chain
-        return
+    """The chain in parts, from the last back.
+
+    Each may be merged in any pieces, or else is checked as a whole when it runs.
+    """
+    steps, end = [_Step(link, modes, graph) for link in chain], len(chain)
     while end:
-        start = end - max(1, _longest(steps[:end]))
+        start = _start(steps[:end])
+        start = 0 if start and _is_prepared(chain[0].state.atom, graph) else start
+        part, places = chain[start:end], _suspects(steps[start:end])
+        if places and not graph.analysis(Distortions).will_check(
+            part, [part[n] for n in places], modes
+        ):
+            start += places[0] + 1
+            start += _start(steps[start:end])
         yield chain[start:end]
         end = start
 
 
-def is_hidden_by_sum(chain: Sequence[Link], kept: str, modes: Modes) -> bool:
+def is_hidden_by_sum(
+    chain: Sequence[Link], kept: str, modes: Modes, graph: Graph
+) -> bool:
     """Whether merging spreads nothing further, once all other modes are summed."""
     ends = (mode for link in chain[-1:] for mode in modes.finest(link.result.modes))
     summed = {*ends} - {*modes.finest(kept)}
-    return _longest(_steps(chain, modes), summed) == len(chain)
+    steps = [_Step(link, modes, graph) for link in chain]
+    *_, (moved, drops) = _backwards(steps, summed)
+    return not (moved or drops or _suspects(steps, summed))
 
 
-def _steps(chain: Sequence[Link], modes: Modes) -> list[_Step]:
-    steps = []
-    for link in chain:
-        before, own, after = ({*modes.finest(x.modes)} for x in link[1:])
-        controls = own & before & after
-        steps.append(_Step(link.node, before - after, after - before, controls))
-    return steps
-
-
-def _longest(steps: Sequence[_Step], summed: Iterable[str] = ()) -> int:
-    """The most links at the end that, as written, mix all the modes that they sum.
+def _backwards(
+    steps: Sequence[_Step], summed: Iterable[str] = ()
+) -> Iterator[tuple[set[str], bool]]:
+    """For the last 0, 1, 2... links, the modes that they only move as written.
 
     It follows the entries that lead to one entry of the result. They take all the
     places along the `mixed` modes, but along a `moved` one only some, which may depend
-    on their other places.
+    on their other places. It also says whether the links make some entries from none.
     """
-    mixed, moved, longest = {*summed}, set[str](), 0
-    for count, step in enumerate(reversed(steps), 1):
-        node = step.node
+    mixed, moved, drops = {*summed}, set[str](), False
+    yield moved, drops
+    for step in reversed(steps):
+        node = step.link.node
         is_covered = step.made <= mixed and not step.controls & moved
         if is_covered or not isinstance(node, Gate) or node.is_full:
             mixed |= step.summed
-        elif node.has_empty_row:
-            break
         else:
-            moved |= step.summed
-        moved -= step.made
-        longest = longest if moved else count
-    return longest
+            moved, drops = moved | step.summed, drops or node.has_empty_row
+        moved = moved - step.made
+        yield moved, drops
+
+
+def _start(steps: Sequence[_Step]) -> int:
+    """The first link from which the rest mix all that they sum, or else the last."""
+    counts = (n for n, each in enumerate(_backwards(steps)) if not any(each))
+    return len(steps) - max(1, *counts)
+
+
+def _suspects(steps: Sequence[_Step], summed: Iterable[str] = ()) -> list[int]:
+    """From the last back, the links whose own NaNs the later ones would spread."""
+    places = reversed(range(len(steps)))
+    return [
+        n
+        for n, (moved, drops) in zip(places, _backwards(steps, summed), strict=False)
+        if steps[n].may_spoil_part_of(moved) or (drops and steps[n].labels.any())
+    ]
 
 
 def _is_prepared(state: Any, graph: Graph) -> bool:
-    """Whether it is made from finite constants, by small operators if by any."""
+    """Whether it is made so that its entries are all finite, or all NaN."""
+    known, passed = graph.analysis(_prepared_states), []
+    while state not in known:
+        passed.append(state)
+        node = graph.producer(state)
+        link = None if isinstance(node, View) else link_at(node, graph)
+        if link and np.ptp(spoilt_rows(link, graph)):
+            known[state] = False
+        elif link and not (isinstance(link, Gate) and link.has_empty_row):
+            state = max(link.inputs, key=lambda x: x.aval.size)
+        elif isinstance(node, View):
+            state = node.inputs[0]
+        else:
+            known[state] = _is_finite_constant(state, graph)
+    known |= dict.fromkeys(passed, known[state])
+    return known[state]
+
+
+def _prepared_states(_: Graph) -> dict[Any, bool]:
+    """Notes for one sweep, since each of many chains may start where another ends."""
+    return {}
+
+
+def _is_finite_constant(state: Any, graph: Graph) -> bool:
     pending, seen = [state], set[int]()
     while pending:
         x = pending.pop()
@@ -100,27 +157,14 @@ def _is_prepared(state: Any, graph: Graph) -> bool:
         if value is not None:
             if not np.isfinite(value).all():
                 return False
-        elif (node := graph.producer(x)) and (states := _states(node, graph)):
-            pending += states
+        elif (node := graph.producer(x)) and _makes_no_nan(node):
+            pending += node.inputs
         else:
             return False
     return True
 
 
-def _states(node: Node, graph: Graph) -> list[Any]:
-    """Its operands other than a small operator, or none if it could make a NaN."""
-    is_pair = isinstance(node, Dense) and not node.adds
-    if not node.is_whole or not (
-        is_pair or isinstance(node, View) or node.name in _PREPARING
-    ):
-        return []
-    if not is_pair and node.name not in ("mul", "div"):
-        return node.inputs
-    sizes = [
-        (x if is_pair else regions.factor_of(x, graph).atom).aval.size
-        for x in node.inputs
-    ]
-    if node.name == "div":
-        return node.inputs[:1] if sizes[1] == 1 else []
-    operands = zip(node.inputs, sizes, strict=True)
-    return [x for x, size in operands if size * SMALLNESS > max(sizes)]
+def _makes_no_nan(node: Node) -> bool:
+    if node.name == "div":  # A division by a number makes all NaNs or none.
+        return node.is_whole and node.sizes[1] == 1
+    return node.is_whole and (isinstance(node, Dense | View) or node.name in _PREPARING)

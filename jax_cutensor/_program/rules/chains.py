@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_cutensor import _cost
-from jax_cutensor._pair import Pair
+from jax_cutensor._pair import Pair, Tensor
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import ValueOf
 from jax_cutensor._program.merged import grouping, spreading
@@ -133,7 +133,10 @@ class _Chain:
                     group.like.params["options"], autotune=False
                 )
                 (operator,) = self._built([group], operators)
-                state = self._pass(group, operator, state, options=options)
+                if group.like.is_implied and not _is_broadcast(group):
+                    state = _without_zeros(group.pair, operator, state)
+                else:
+                    state = self._pass(group, operator, state, options=options)
                 if not _is_broadcast(group):  # Another `accelerate` would merge these.
                     state = lax.optimization_barrier(state)
             return state
@@ -199,6 +202,24 @@ def _packed(arrays: _Arrays) -> tuple[_Arrays, Callable[[_Arrays], _Arrays]]:
 def _is_broadcast(group: Group) -> bool:
     """Whether it is a diagonal that the program did not write as a contraction."""
     return group.like.is_implied and group.pair.rhs.modes == group.pair.out.modes
+
+
+def _without_zeros(pair: Pair, operator: jax.Array, state: jax.Array) -> jax.Array:
+    """The pair, except that a zero of the operator takes no NaN from the state."""
+    lhs, rhs, out = pair.tensors
+    modes = "".join(dict.fromkeys(rhs.modes + out.modes))
+
+    def spread(x: jax.Array, tensor: Tensor) -> jax.Array:
+        x = lax.reshape(x, tensor.shape).astype(out.dtype)
+        x = x.transpose([tensor.modes.index(m) for m in modes if m in tensor.modes])
+        x = x.reshape([tensor.extents.get(mode, 1) for mode in modes])
+        return x.conj() if tensor.conjugate else x
+
+    operator, state = spread(operator, lhs), spread(state, rhs)
+    terms = operator * jnp.where((operator != 0) | jnp.isfinite(state), state, 0)
+    sums = terms.sum([n for n, mode in enumerate(modes) if mode not in out.modes])
+    kept = [mode for mode in modes if mode in out.modes]
+    return sums.transpose([kept.index(mode) for mode in out.modes])
 
 
 def _broadcast_product(pair: Pair, operator: jax.Array, state: jax.Array) -> jax.Array:

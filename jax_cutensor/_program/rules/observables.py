@@ -78,7 +78,7 @@ def _observable(pair: Dense, graph: Graph, modes: Modes) -> Observable:
     is_unitary = known is not None and cancellation.are_unitary(known)
     is_accurate = is_unitary or (is_safe and cancellation.act_apart(links, modes))
     if not is_accurate or not all(
-        spreading.is_hidden_by_sum(side, result.modes, modes) for side in sides
+        spreading.is_hidden_by_sum(side, result.modes, modes, graph) for side in sides
     ):
         sides, links = [[], []], []
     found = Observable.of(pair, operands, sides, result, graph, modes)

@@ -1,0 +1,114 @@
+"""Finds the rows of an operator that one NaN among a program's numbers would spoil.
+
+A NaN angle spoils both rows of a rotation, but only one of a phase gate. So the small
+part of the program is run on sets: each entry holds the numbers that it is made from.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_cutensor._program import arithmetic, movement
+from jax_cutensor._program.gates.gate import Gate
+from jax_cutensor._program.graph import Graph
+from jax_cutensor._program.linear import Dense
+from jax_cutensor._program.node import Node
+from jax_cutensor._program.samples import Sample, Samples
+
+# A gate's operator is worked out once for each source, up to so many.
+_MOST_SOURCES = 256
+_ENTRYWISE = {*arithmetic.PERIODIC, *arithmetic.LOW_DEGREE, "div"} - {"select_n"}
+
+
+class _Sources(frozenset[object]):
+    """A sum or a product has the sources of both its operands."""
+
+    def __add__(self, other: "_Sources") -> "_Sources":
+        return _Sources(self | other)
+
+    __mul__ = __add__
+
+    def conjugate(self) -> "_Sources":
+        return self
+
+
+def spoilt_rows(link: Dense, graph: Graph) -> np.ndarray:
+    """For each entry of the link's operator, a label for the sources of its row.
+
+    Rows with one label are NaN together or not at all. Those with 0 never are.
+    """
+    side = int(link.sizes[1] < link.sizes[0])
+    *terms, out = link.params["subscripts"]
+    columns = tuple(n for n, mode in enumerate(terms[side]) if mode not in out)
+    entries = _entries(link, link.inputs[side], graph)
+    rows = np.asarray(entries.sum(columns, keepdims=True))
+    labels = {_Sources(): 0}
+    found = [labels.setdefault(row, len(labels)) for row in rows.flat]
+    return np.broadcast_to(np.reshape(found, rows.shape), entries.shape)
+
+
+def _entries(link: Dense, atom: Any, graph: Graph) -> np.ndarray:
+    needs = link.needs if isinstance(link, Gate) else [atom]
+    # An operator that is not made from angles may also overflow in any entry.
+    if not all(x and not x.is_free for x in map(graph.analysis(Samples).of, needs)):
+        return _independent(atom.aval.shape)
+    value_of = graph.analysis(_SourceSamples).trial(0)
+    if not isinstance(link, Gate):
+        return _as_sources(value_of(atom))
+    every = _Sources().union(*(x for y in needs for x in _as_sources(value_of(y)).flat))
+    if len(every) > _MOST_SOURCES:
+        return _independent(atom.aval.shape)
+
+    def with_nan(source: object, factor: Any) -> np.ndarray:
+        sources = _as_sources(value_of(factor))
+        return np.where(np.vectorize(operator.contains)(sources, source), np.nan, 1)
+
+    found = np.full(atom.aval.shape, _Sources())
+    for source in every:
+        is_nan = np.isnan(link.operator(functools.partial(with_nan, source)))
+        found = np.where(is_nan, found + _Sources([source]), found)
+    return found
+
+
+class _SourceSamples(Samples):
+    """A variable that is not constant has one trial, whose entries are `_Sources`."""
+
+    def _given(self, x: Any, trials: Sequence[np.ndarray]) -> Sample | None:
+        return Sample(trials) if len(trials) == 1 else self._free(x)
+
+    def _free(self, x: Any) -> Sample | None:
+        return super()._free(x) and Sample([_independent(x.aval.shape)], True)
+
+    def _computed(self, node: Node, operands: Sequence[Sample]) -> Sequence[Sample]:
+        if not any(x.is_free for x in operands):
+            return super()._computed(node, operands)
+        arrays = [x.at(0) for x in operands]
+        arrays = [x if x.dtype.kind in "biu" else _as_sources(x) for x in arrays]
+        if node.name in _ENTRYWISE and not (node.name == "div" and operands[1].is_free):
+            results = [functools.reduce(np.add, map(_as_sources, arrays))]
+        elif node.name in arithmetic.POLYNOMIALS and arithmetic.can_compute(node):
+            try:
+                results = arithmetic.results(node, *arrays)
+            except movement.UnknownError:
+                return []
+        else:
+            return []
+        pairs = zip(results, node.outputs, strict=True)
+        return [Sample([np.broadcast_to(x, y.aval.shape)], True) for x, y in pairs]
+
+
+def _independent(shape: Sequence[int]) -> np.ndarray:
+    result: np.ndarray = np.vectorize(lambda _: _Sources([object()]), "O")(
+        np.ones(shape)
+    )
+    return result
+
+
+def _as_sources(x: np.ndarray) -> np.ndarray:
+    """Those of a constant are none, unless it is not finite."""
+    if x.dtype == object:
+        return x
+    return np.where(np.isfinite(x), np.array(_Sources()), np.array(_Sources([None])))
