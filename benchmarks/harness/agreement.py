@@ -13,9 +13,12 @@ def largest_error(expected: Any, result: Any) -> float:
     return float(np.max([np.max(abs(x - y)) / np.max(abs(y)) for x, y in pairs]))
 
 
+def is_double(result: Any) -> bool:
+    return jax.tree.leaves(result)[0].dtype in (np.float64, np.complex128)
+
+
 def compare(expected: Any, result: Any) -> tuple[float, bool]:
     """That error, and whether rounding explains it."""
     error = largest_error(expected, result)
-    is_double = jax.tree.leaves(result)[0].dtype in (np.float64, np.complex128)
     # In 32 bits, both sides round to TF32 at every gate.
-    return error, error < (1e-9 if is_double else 5e-2)
+    return error, error < (1e-9 if is_double(result) else 5e-2)

@@ -101,7 +101,8 @@ def _compare(job: Job, theirs: FirstCall, ours: FirstCall) -> Row:
         )
         expected, result = (f(*arguments) for f in programs.values())
     error, correct = agreement.compare(expected, result)
-    if not correct:  # TF32 may have spoilt the baseline instead, and a CPU has none.
+    # TF32 may have spoilt the baseline instead, and a CPU has none.
+    if not (correct or agreement.is_double(result)):
         with jax.default_device(jax.devices("cpu")[0]):
             function, arguments = _flat_program(job.baseline)
             error, correct = agreement.compare(jax.jit(function)(*arguments), result)

@@ -206,7 +206,7 @@ def _is_broadcast(group: Group) -> bool:
 
 def _without_zeros(pair: Pair, operator: jax.Array, state: jax.Array) -> jax.Array:
     """The pair, except that a zero of the operator takes no NaN from the state."""
-    lhs, rhs, out = pair.tensors
+    lhs, rhs, out = pair.canonical().tensors
     modes = "".join(dict.fromkeys(rhs.modes + out.modes))
 
     def spread(x: jax.Array, tensor: Tensor) -> jax.Array:
@@ -219,7 +219,7 @@ def _without_zeros(pair: Pair, operator: jax.Array, state: jax.Array) -> jax.Arr
     terms = operator * jnp.where((operator != 0) | jnp.isfinite(state), state, 0)
     sums = terms.sum([n for n, mode in enumerate(modes) if mode not in out.modes])
     kept = [mode for mode in modes if mode in out.modes]
-    return sums.transpose([kept.index(mode) for mode in out.modes])
+    return sums.transpose([kept.index(m) for m in out.modes]).reshape(pair.out.shape)
 
 
 def _broadcast_product(pair: Pair, operator: jax.Array, state: jax.Array) -> jax.Array:
