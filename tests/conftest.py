@@ -40,6 +40,8 @@ from tests.helpers import FAMILIES, H200, checking_for_free, favouring
 stand_in.share_builds()
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
+# JAX would hash every program for its cache on disk, even though that has no folder.
+jax.config.update("jax_enable_compilation_cache", False)
 # So that tolerances can be tight. The tests of TF32 ask for it.
 jax.config.update("jax_default_matmul_precision", "highest")
 

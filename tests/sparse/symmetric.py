@@ -55,11 +55,10 @@ def dense(tensor):
     if not isinstance(tensor, sparse.BlockSparse):
         return np.asarray(tensor)
     array, rest = np.zeros(tensor.shape, tensor.dtype), np.asarray(tensor.data)
-    edges = [np.cumsum([0, *extents]) for extents in tensor.sections]
+    edges = (np.cumsum([0, *extents]).tolist() for extents in tensor.sections)
+    slices = [list(map(slice, x, x[1:])) for x in edges]
     for block in tensor.coordinates:
-        view = array[
-            tuple(slice(*x[i : i + 2]) for x, i in zip(edges, block, strict=True))
-        ]
+        view = array[*map(list.__getitem__, slices, block), ...]
         view[...], rest = rest[: view.size].reshape(view.shape), rest[view.size :]
     assert not rest.size
     return array
