@@ -66,7 +66,8 @@ def svd(
 
     With a small `rank`, it computes little more than the values that it keeps. Its
     derivatives are those of the truncated factors. To multiply a factor by the values,
-    use `absorb`, whose first derivatives are exact even at equal or zero values.
+    use `absorb`, whose first derivatives are exact even at equal or zero values, unless
+    the cut passes through those.
 
     Args:
       subscripts: the tensor's labels and those of the two factors, as in

@@ -31,13 +31,18 @@ class Doubts(NamedTuple):
 
 
 def are_too_fast(risks: Array, splittings: Array, change: Array) -> Array:
-    """Which pairs a change of the block splits by more than their risks allow.
+    """Which pairs a change of the block splits by more than their risks allow."""
+    return weighted(risks, splittings, change) > 1
 
-    A splitting of under sqrt(eps) may be only the rounding errors of an iteration.
+
+def weighted(risks: Array, splittings: Array, change: Array) -> Array:
+    """The risks, times the share of a change that splits each pair.
+
+    A share of under sqrt(eps) may be only the rounding errors of an iteration.
     """
     largest = abs(change).max()
-    size: Array = largest * jnp.linalg.norm(abs(change) / largest)
-    return risks.clip(max=epsilon(size) ** -0.5) * abs(splittings) > size
+    shares = abs(splittings) / largest / jnp.linalg.norm(abs(change) / largest)
+    return jnp.where(shares > epsilon(shares) ** 0.5, risks * shares, 0)
 
 
 def of_gradient(
@@ -79,28 +84,37 @@ def of_gradient(
     return rule.call(zeros, changes, (block, cotangent), doubts)
 
 
-def of_columns(values: Array, is_fast: Array, is_close: Array) -> Array:
-    """A row of zeros, whose first or second derivative is NaN in the given columns.
+def of_columns(block: Array, risks: Array, is_fast: Array, is_close: Array) -> Array:
+    """A row of zeros, whose derivatives are NaN in the columns of doubtful pairs.
 
     A reverse pass gets those NaNs only from the columns that the loss reads.
+
+    Args:
+      risks: of the pairs that the next change may not split.
+      is_fast: the columns whose first derivative is NaN along any change.
+      is_close: those whose second is.
     """
 
-    def nans(values: Array, is_fast: Array, is_close: Array) -> Array:
-        return rule.unknown(0, values, is_fast) + rule.unknown(1, values, is_close)
-
-    def forward(constants: Any, _: Any) -> linear.Vectors:
-        return [nans(*constants)]
+    def forward(constants: Any, changes: Any) -> linear.Vectors:
+        (block, risks, is_fast, is_close), (change,) = constants, changes
+        if change is None:
+            return [None]
+        is_fast |= are_too_fast(risks, change, change).any(0)
+        return [
+            rule.unknown(0, block[0], is_fast) + rule.unknown(1, block[0], is_close)
+        ]
 
     def backward(constants: Any, cotangents: Any) -> linear.Vectors:
-        (values, *flags), (cotangent,) = constants, cotangents
+        (block, risks, is_fast, is_close), (cotangent,) = constants, cotangents
         if cotangent is None:
             return [None]
-        return [nans(values, *(x & (cotangent != 0) for x in flags))]
+        is_fast, is_read = is_fast | (risks > 1).any(0), cotangent != 0
+        first = rule.unknown(0, block, is_fast & is_read)
+        return [first + rule.unknown(1, block, is_close & is_read)]
 
-    def changes(values: Array, change: Array, *flags: Array) -> tuple[Array, Array]:
-        (found,) = linear.call(forward, backward, (values, *flags), [change])
-        return of_columns(values, *flags), found
+    def changes(block: Array, change: Array, *tables: Array) -> tuple[Array, Array]:
+        (found,) = linear.call(forward, backward, (block, *tables), [change])
+        return of_columns(block, *tables), found
 
-    return rule.call(
-        lambda x, *_: jnp.zeros_like(x), changes, values, is_fast, is_close
-    )
+    tables = risks, is_fast, is_close
+    return rule.call(lambda x, *_: jnp.zeros_like(x[0]), changes, block, *tables)

@@ -65,6 +65,22 @@ class Purpose(enum.Enum):
     FACTORS = enum.auto()
 
 
+class Verdict(NamedTuple):
+    """What a reverse pass makes of the pairs' terms.
+
+    Attributes:
+      turns: which pairs turn.
+      numerators: theirs, less those that are only noise.
+      taint: a factor that is NaN if the loss needs a term that rounding has destroyed.
+      are_told_apart: which pairs' terms show that the loss depends on their basis.
+    """
+
+    turns: Array
+    numerators: Array
+    taint: Array
+    are_told_apart: Array
+
+
 class Evidence:
     """What the cotangents of a stage's results say about the loss.
 
@@ -152,12 +168,7 @@ class Pairs:
         is_real = self.is_safe | (abs(numerators) > noise)
         return self.exists & self._are_resolved() & is_real
 
-    def backward(self, numerators: Array, evidence: Evidence) -> tuple[Array, ...]:
-        """Which pairs turn in reverse, their numerators less noise, and a factor.
-
-        The factor is NaN if the loss needs a term that rounding has destroyed. A fourth
-        result says which pairs' vectors the loss tells apart.
-        """
+    def backward(self, numerators: Array, evidence: Evidence) -> Verdict:
         sizes, gaps = abs(lax.stop_gradient(numerators)), self.gaps
         slopes, noise = (0 if self.is_optional else 1) * evidence.slopes, evidence.noise
         # A loss that joins the values to their vectors has terms about as large as the
@@ -180,24 +191,30 @@ class Pairs:
         taint = evidence.taint(terms, errors, self.sizes)
         # Noise is subtracted as a constant, since its derivative need not be noise.
         numerators -= lax.stop_gradient(jnp.where(is_real, 0, numerators))
-        return turns, numerators, taint, ~is_modest & (sizes * tolerance(gaps) > noise)
+        are_told_apart = ~is_modest & (sizes * tolerance(gaps) > noise)
+        return Verdict(turns, numerators, taint, are_told_apart)
 
     def forward_guard(
         self, block: Array, turns: Array, numerators: Array, block_change: Array
     ) -> Array:
-        """A row of zeros to add to each side's change, for its higher derivatives."""
-        risks = self._risks(turns)
+        """A row of zeros to add to each side's change, for its higher derivatives.
+
+        Args:
+          block: as it is before it turns.
+        """
+        may_turn = self.exists & self._are_resolved()
+        risks = jnp.where(may_turn, self._risks(may_turn), 0)
         is_fast = turns & guards.are_too_fast(risks, numerators, block_change)
         is_close = turns & self._are_close()
-        return guards.of_columns(jnp.diagonal(block), is_fast.any(0), is_close.any(0))
+        # A change of a gap is as bad as a turn, if the next change turns the pair.
+        shifts = jnp.diagonal(block_change)
+        risks = guards.weighted(
+            risks, shifts - self.sign * shifts[:, None], block_change
+        )
+        return guards.of_columns(block, risks, is_fast.any(0), is_close.any(0))
 
     def backward_guard(
-        self,
-        block: Array,
-        cotangent: Array | None,
-        is_read: Array,
-        turns: Array,
-        are_told_apart: Array,
+        self, block: Array, cotangent: Array | None, is_read: Array, verdict: Verdict
     ) -> Array:
         """Zeros to add to the block's gradient, for its higher derivatives.
 
@@ -211,6 +228,7 @@ class Pairs:
           is_read: which vectors the loss reads.
         """
         cut, are_resolved = self.cut, self._are_resolved()
+        turns, are_told_apart = verdict.turns, verdict.are_told_apart
         # A cut through the zeros has a derivative only along changes that keep them.
         is_cut = cut.are_zeros & cut.is_kept & ~cut.is_whole
         is_dropped = self.exists & ~are_resolved & ~is_cut & cut.is_guarded

@@ -119,13 +119,13 @@ def _careful_rate(
     """The other changes pass through, so that a term can be weighed against them."""
 
     def forward(constants: Any, changes: Any) -> Any:
-        ((_, block), _, cut), (sources, pushed, *moved) = constants, changes
+        ((given, block), _, cut), (sources, pushed, *moved) = constants, changes
         if sources is None:
             return changes
         pairs = quotients.Pairs(block, cut, sign, purpose)
         block_change = sources if pushed is None else pushed
         may_turn = pairs.forward(sources, block_change)
-        zeros = pairs.forward_guard(block, may_turn, sources, block_change)
+        zeros = pairs.forward_guard(given, may_turn, sources, block_change)
         moved = [None if x is None else x + zeros[None] for x in moved]
         return [_solve(sign, block, may_turn, sources), pushed, *moved]
 
@@ -136,12 +136,10 @@ def _careful_rate(
         torque = (torque - adjoint(torque)) / 2
         pairs = quotients.Pairs(block, cut, sign, purpose)
         evidence = quotients.Evidence(block, sides, cut, others)
-        may_turn, torque, taint, are_told_apart = pairs.backward(torque, evidence)
-        sources = times(_solve(sign, block.T, may_turn, torque), taint)
-        zeros = pairs.backward_guard(
-            given, others[0], evidence.reads_vectors, may_turn, are_told_apart
-        )
-        return [sources + zeros, *others]
+        verdict = pairs.backward(torque, evidence)
+        sources = _solve(sign, block.T, verdict.turns, verdict.numerators)
+        zeros = pairs.backward_guard(given, others[0], evidence.reads_vectors, verdict)
+        return [times(sources, verdict.taint) + zeros, *others]
 
     return linear.call(forward, backward, (blocks, sides, cut), changes)
 

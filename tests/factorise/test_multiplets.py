@@ -303,6 +303,22 @@ def test_close_values_spare_the_second_derivatives_that_do_not_cancel(outer, inn
 
 
 @pytest.mark.any_jax
+def test_a_mixed_derivative_that_moves_and_turns_a_close_pair_is_right_or_nan():
+    def loss(shift, turn, gap):
+        matrix = np.diag([1, -1, 0]) * shift + (1 - np.eye(3)) * turn
+        matrix += jnp.diag(jnp.array([1, 1 + gap, 3]))
+        v = basis.T @ eigh("ab->ax", basis @ matrix @ basis.T)[1][:, :2]
+        return (v @ v.T)[0, 2]
+
+    basis = isometry(3, 3, "float64", 0)
+    mixed = jax.jit(jax.jacfwd(jax.jacfwd(loss), 1))
+    for gap in np.geomspace(1e-10, 0.1, 30):
+        found = mixed(0.0, 0.0, gap)
+        if gap > 1e-4 or not np.isnan(found):
+            assert found == pytest.approx(-0.25, 1e-3), gap
+
+
+@pytest.mark.any_jax
 def test_a_third_derivative_near_a_multiplet_is_right_or_nan():
     def loss(t, matrix):
         return jnp.sum(rebuilt(matrix + t * change, None, "left") ** 3) / 6

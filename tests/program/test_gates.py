@@ -17,6 +17,7 @@ from tests.helpers import (
     assert_close,
     equations,
     merged_away,
+    primitives,
     random,
     with_gradients,
 )
@@ -252,7 +253,42 @@ def test_a_nan_angle_spreads_no_further_than_as_written(seed):
         assert_close(*(np.where(is_finite, x, 0) for x in (found, expected)), 1e-12)
 
 
-def test_gates_whose_angles_may_spoil_some_rows_merge_after_a_check():
+# Each builds an operator whose second row alone is spoilt by its last angle.
+SPOILT_ROWS = {
+    "a product": lambda t: np.array([[1, 0], [0, 1]]) * phase(t[1]),
+    "an einsum": lambda t: jnp.einsum(
+        "i,ij->ij", jnp.exp(1j * t), np.eye(2, dtype=int)
+    ),
+    "a part": lambda t: (lambda z: jnp.diag(jnp.exp(1j * jnp.stack([z.real, z.imag]))))(
+        lax.complex(*t)
+    ),
+    "an overflow": lambda t: jnp.diag(jnp.exp(1j * (t[0] * jnp.array([1, 1e300])))),
+}
+
+
+@pytest.mark.any_jax
+@pytest.mark.parametrize("name", SPOILT_ROWS)
+def test_a_spoilt_row_of_one_operator_stays_apart_though_the_gates_merge(name):
+    def circuit(angles):
+        return ladder(turn(SPOILT_ROWS[name](angles), jnp.ones(SHAPE, complex), 1))
+
+    angles = np.array([1e10, 0 if name == "an overflow" else np.nan])
+    assert merged_away(accelerate(circuit), angles) == 6
+    assert_same_entries_are_finite(circuit, angles)
+
+
+def test_a_batch_of_rotations_needs_no_branch():
+    def circuit(angles):
+        psi = jnp.ones(SHAPE, complex)
+        return ladder(turn(rotation(angles[0]) @ rotation(angles[1] / 2), psi, 1))
+
+    batched, angles = jax.vmap(circuit), random((3, 2))
+    assert "cond" not in primitives(accelerate(batched), angles)
+    angles[1, 1] = np.nan
+    assert_same_entries_are_finite(batched, angles)
+
+
+def test_gates_whose_angles_may_spoil_some_rows_still_merge():
     def circuit(angles):
         psi = layer(HADAMARD, jnp.ones(SHAPE, complex))
         for t, axes in zip(angles, itertools.permutations(QUBITS, 2), strict=True):
@@ -316,6 +352,14 @@ def test_gates_alone_merge_on_a_state_that_is_made_of_finite_constants(name):
     assert merged_away(accelerate(finite)) == 5
     assert_close(jax.jit(accelerate(finite))(), finite(), 1e-12)
     assert_same_entries_are_finite(functools.partial(circuit, np.nan))
+
+
+def test_a_part_of_a_first_state_may_be_divided_by_zero():
+    def circuit():
+        half = jnp.ones(SHAPE[1:], complex)
+        return ladder(jnp.stack([half / 0.0, half], 1))
+
+    assert_same_entries_are_finite(circuit)
 
 
 def test_a_traced_entry_of_a_first_state_may_be_a_nan():

@@ -47,7 +47,8 @@ class Distortions:
         self, chain: Sequence[Link], modes: Modes
     ) -> Iterator[Sequence[Link]]:
         """The chain in parts that may merge, from the last back."""
-        is_checked = self._would_check(len(self.unknown(chain, modes)), chain)
+        unknown = len(self.unknown(chain, modes))
+        is_checked = self._may_check and unknown >= max(2, len(chain) / _RAREST_CHECKED)
         end, total = len(chain), 0.0
         for place in reversed(range(len(chain))):
             own = self._of(chain[place], modes)
@@ -57,20 +58,6 @@ class Distortions:
                 end, total = place + 1, 0
             total += own
         yield chain[:end]
-
-    def will_check(
-        self, chain: Sequence[Link], suspects: Sequence[Link], modes: Modes
-    ) -> bool:
-        """Has one check cover the whole chain and these operators too, if that pays."""
-        checked = {x.node.anchor for x in (*suspects, *self.unknown(chain, modes))}
-        if (
-            not self._would_check(len(checked), chain)
-            or sum(self._of(x, modes) or 0 for x in chain) > 1
-            or not all(_is_narrow(x, modes) for x in suspects)
-        ):
-            return False
-        self._found |= dict.fromkeys(checked)
-        return True
 
     def unknown(self, links: Sequence[Link], modes: Modes) -> list[Link]:
         return [link for link in links if self._of(link, modes) is None]
@@ -87,9 +74,6 @@ class Distortions:
         )
         return holds(functools.partial(_fit_into, room), *unknown)
 
-    def _would_check(self, count: int, chain: Sequence[Link]) -> bool:
-        return self._may_check and count >= max(2, len(chain) / _RAREST_CHECKED)
-
     def _of(self, link: Link, modes: Modes) -> float | None:
         if link.node.anchor not in self._found:
             self._found[link.node.anchor] = self._measured(link, modes)
@@ -99,7 +83,8 @@ class Distortions:
         state, result = link.state.atom.aval, link.result.atom.aval
         if result.size < state.size:  # It annihilates some states.
             return math.inf
-        unknown = None if _is_narrow(link, modes) else math.inf
+        is_narrow = modes.size(link.kinds(modes)[2]) <= _MOST_CHECKED_COLUMNS
+        unknown = None if is_narrow else math.inf
         needs: list[Any] = list(map(self._samples.of, link.needs))
         if not all(x and not x.is_free for x in needs):
             return unknown
@@ -113,10 +98,6 @@ class Distortions:
             return found
         # At other angles it may be singular, so it needs a check, if that may pass.
         return unknown if found < _LEAST_ROOM else math.inf
-
-
-def _is_narrow(link: Link, modes: Modes) -> bool:
-    return modes.size(link.kinds(modes)[2]) <= _MOST_CHECKED_COLUMNS
 
 
 def _distortion(xp: Any, least: Any, most: Any) -> Any:

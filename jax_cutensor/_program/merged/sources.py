@@ -4,6 +4,7 @@ A NaN angle spoils both rows of a rotation, but only one of a phase gate. So the
 part of the program is run on sets: each entry holds the numbers that it is made from.
 """
 
+import cmath
 import functools
 import operator
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from jax_cutensor._program import arithmetic, movement
+from jax_cutensor._program.gates import regions
 from jax_cutensor._program.gates.gate import Gate
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import Dense
@@ -24,12 +26,12 @@ _ENTRYWISE = {*arithmetic.PERIODIC, *arithmetic.LOW_DEGREE, "div"} - {"select_n"
 
 
 class _Sources(frozenset[object]):
-    """A sum or a product has the sources of both its operands."""
+    """A sum or a product has the sources of both its operands. A number has none."""
 
-    def __add__(self, other: "_Sources") -> "_Sources":
-        return _Sources(self | other)
+    def __add__(self, other: object) -> "_Sources":
+        return _Sources(self | other) if isinstance(other, _Sources) else self
 
-    __mul__ = __add__
+    __radd__ = __mul__ = __rmul__ = __add__
 
     def conjugate(self) -> "_Sources":
         return self
@@ -44,7 +46,7 @@ def spoilt_rows(link: Dense, graph: Graph) -> np.ndarray:
     *terms, out = link.params["subscripts"]
     columns = tuple(n for n, mode in enumerate(terms[side]) if mode not in out)
     entries = _entries(link, link.inputs[side], graph)
-    rows = np.asarray(entries.sum(columns, keepdims=True))
+    rows = _as_sources(entries.sum(columns, keepdims=True))
     labels = {_Sources(): 0}
     found = [labels.setdefault(row, len(labels)) for row in rows.flat]
     return np.broadcast_to(np.reshape(found, rows.shape), entries.shape)
@@ -83,21 +85,45 @@ class _SourceSamples(Samples):
         return super()._free(x) and Sample([_independent(x.aval.shape)], True)
 
     def _computed(self, node: Node, operands: Sequence[Sample]) -> Sequence[Sample]:
-        if not any(x.is_free for x in operands):
+        if all(x.at(0).dtype != object for x in operands):
             return super()._computed(node, operands)
-        arrays = [x.at(0) for x in operands]
-        arrays = [x if x.dtype.kind in "biu" else _as_sources(x) for x in arrays]
-        if node.name in _ENTRYWISE and not (node.name == "div" and operands[1].is_free):
-            results = [functools.reduce(np.add, map(_as_sources, arrays))]
-        elif node.name in arithmetic.POLYNOMIALS and arithmetic.can_compute(node):
-            try:
-                results = arithmetic.results(node, *arrays)
-            except movement.UnknownError:
-                return []
-        else:
+        if not (results := _results(node, operands)):
             return []
-        pairs = zip(results, node.outputs, strict=True)
-        return [Sample([np.broadcast_to(x, y.aval.shape)], True) for x, y in pairs]
+        results = [
+            np.broadcast_to(_as_sources(x), y.aval.shape)
+            for x, y in zip(results, node.outputs, strict=True)
+        ]
+        is_free = any(x.is_free for x in operands)
+        if is_free and _may_fail(node, operands):
+            results = [np.asarray(x + _independent(x.shape)) for x in results]
+        is_free &= node.name not in arithmetic.PERIODIC
+        return [Sample([x], is_free) for x in results]
+
+
+def _results(node: Node, operands: Sequence[Sample]) -> list[np.ndarray]:
+    """There are none for a node that is not followed, whose results are new sources."""
+    arrays = [x.at(0) for x in operands]
+    if node.name in _ENTRYWISE and (node.name != "div" or arrays[1].dtype != object):
+        return [np.asarray(functools.reduce(np.add, map(_as_sources, arrays)))]
+    if node.name not in arithmetic.POLYNOMIALS or not arithmetic.can_compute(node):
+        return []
+    try:
+        return arithmetic.results(
+            node, *(x if x.dtype.kind in "biu" else _as_sources(x) for x in arrays)
+        )
+    except movement.UnknownError:
+        return []
+
+
+def _may_fail(node: Node, operands: Sequence[Sample]) -> bool:
+    """Whether it may overflow, or read the finite half of a complex NaN."""
+    if node.name not in ("mul", "div", *regions.SUMS):
+        return node.name in ("real", "imag", "square") or isinstance(node, Dense)
+    if all(x.is_free for x in operands):
+        return True
+    sizes = [abs(x.at(0)) for x in operands if x.at(0).dtype != object]
+    is_larger = {"mul": np.greater, "div": np.less}.get(node.name)
+    return bool(is_larger and any(is_larger(x, 1).any() for x in sizes))
 
 
 def _independent(shape: Sequence[int]) -> np.ndarray:
@@ -109,6 +135,11 @@ def _independent(shape: Sequence[int]) -> np.ndarray:
 
 def _as_sources(x: np.ndarray) -> np.ndarray:
     """Those of a constant are none, unless it is not finite."""
-    if x.dtype == object:
-        return x
-    return np.where(np.isfinite(x), np.array(_Sources()), np.array(_Sources([None])))
+
+    def of(entry: Any) -> _Sources:
+        if isinstance(entry, _Sources):
+            return entry
+        return _Sources(() if cmath.isfinite(entry) else [None])
+
+    result: np.ndarray = np.vectorize(of, "O")(x)
+    return result

@@ -7,7 +7,7 @@ the first state, or come from an operator on the way.
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -50,24 +50,52 @@ class _Step:
         return any(np.diff(self.labels, axis=axis).any() for axis in axes)
 
 
-def stretches(
-    chain: Sequence[Link], modes: Modes, graph: Graph
-) -> Iterator[Sequence[Link]]:
-    """The chain in parts, from the last back.
+class Stretch(NamedTuple):
+    """Links that may merge.
 
-    Each may be merged in any pieces, or else is checked as a whole when it runs.
+    Attributes:
+      suspects: the places of those whose own NaNs the later ones would then spread.
+        `marks.py` follows those apart.
     """
+
+    links: Sequence[Link]
+    suspects: list[int]
+
+
+class _Reach(NamedTuple):
+    """How some links, as they are written, fall short of mixing all that they sum.
+
+    Attributes:
+      moved: the modes along which they only move entries.
+      drops: whether they make some entries of the result from none.
+    """
+
+    moved: set[str]
+    drops: bool
+
+
+def stretches(chain: Sequence[Link], modes: Modes, graph: Graph) -> Iterator[Stretch]:
+    """The chain in parts, from the last back."""
     steps, end = [_Step(link, modes, graph) for link in chain], len(chain)
+
+    def pieces(start: int) -> list[Sequence[Link]]:
+        part = chain[start:end]
+        return (
+            [*graph.analysis(Distortions).stretches(part, modes)]
+            if part[1:]
+            else [part]
+        )
+
     while end:
         start = _start(steps[:end])
-        start = 0 if start and _is_prepared(chain[0].state.atom, graph) else start
-        part, places = chain[start:end], _suspects(steps[start:end])
-        if places and not graph.analysis(Distortions).will_check(
-            part, [part[n] for n in places], modes
-        ):
-            start += places[0] + 1
-            start += _start(steps[start:end])
-        yield chain[start:end]
+        if start and _is_prepared(chain[0].state.atom, graph):
+            start = 0
+        suspects = _suspects(steps[start:end])
+        # Marks need the part in one piece, and an eager call would compile them again.
+        if suspects and (graph.caller.is_eager or pieces(start)[1:]):
+            after = start + max(suspects) + 1
+            start, suspects = after + _start(steps[after:end]), []
+        yield from (Stretch(piece, suspects) for piece in pieces(start))
         end = start
 
 
@@ -78,21 +106,19 @@ def is_hidden_by_sum(
     ends = (mode for link in chain[-1:] for mode in modes.finest(link.result.modes))
     summed = {*ends} - {*modes.finest(kept)}
     steps = [_Step(link, modes, graph) for link in chain]
-    *_, (moved, drops) = _backwards(steps, summed)
-    return not (moved or drops or _suspects(steps, summed))
+    *_, whole = _reaches(steps, summed)
+    return not (whole.moved or whole.drops or _suspects(steps, summed))
 
 
-def _backwards(
-    steps: Sequence[_Step], summed: Iterable[str] = ()
-) -> Iterator[tuple[set[str], bool]]:
-    """For the last 0, 1, 2... links, the modes that they only move as written.
+def _reaches(steps: Sequence[_Step], summed: Iterable[str] = ()) -> Iterator[_Reach]:
+    """Those of the last 0, 1, 2... links.
 
     It follows the entries that lead to one entry of the result. They take all the
     places along the `mixed` modes, but along a `moved` one only some, which may depend
-    on their other places. It also says whether the links make some entries from none.
+    on their other places.
     """
     mixed, moved, drops = {*summed}, set[str](), False
-    yield moved, drops
+    yield _Reach(moved, drops)
     for step in reversed(steps):
         node = step.link.node
         is_covered = step.made <= mixed and not step.controls & moved
@@ -101,21 +127,21 @@ def _backwards(
         else:
             moved, drops = moved | step.summed, drops or node.has_empty_row
         moved = moved - step.made
-        yield moved, drops
+        yield _Reach(moved, drops)
 
 
 def _start(steps: Sequence[_Step]) -> int:
     """The first link from which the rest mix all that they sum, or else the last."""
-    counts = (n for n, each in enumerate(_backwards(steps)) if not any(each))
+    counts = (n for n, x in enumerate(_reaches(steps)) if not (x.moved or x.drops))
     return len(steps) - max(1, *counts)
 
 
 def _suspects(steps: Sequence[_Step], summed: Iterable[str] = ()) -> list[int]:
-    """From the last back, the links whose own NaNs the later ones would spread."""
+    """The places of the links whose own NaNs the later ones would spread."""
     places = reversed(range(len(steps)))
     return [
         n
-        for n, (moved, drops) in zip(places, _backwards(steps, summed), strict=False)
+        for n, (moved, drops) in zip(places, _reaches(steps, summed), strict=False)
         if steps[n].may_spoil_part_of(moved) or (drops and steps[n].labels.any())
     ]
 
@@ -157,14 +183,15 @@ def _is_finite_constant(state: Any, graph: Graph) -> bool:
         if value is not None:
             if not np.isfinite(value).all():
                 return False
-        elif (node := graph.producer(x)) and _makes_no_nan(node):
+        elif (node := graph.producer(x)) and _makes_no_nan(node, graph):
             pending += node.inputs
         else:
             return False
     return True
 
 
-def _makes_no_nan(node: Node) -> bool:
-    if node.name == "div":  # A division by a number makes all NaNs or none.
-        return node.is_whole and node.sizes[1] == 1
+def _makes_no_nan(node: Node, graph: Graph) -> bool:
+    if node.name == "div":
+        divisor = graph.constant(regions.factor_of(node.inputs[1], graph).atom)
+        return node.is_whole and divisor is not None and bool(divisor.all())
     return node.is_whole and (isinstance(node, Dense | View) or node.name in _PREPARING)

@@ -14,10 +14,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jax_cutensor import _cost
-from jax_cutensor._pair import Pair, Tensor
+from jax_cutensor._pair import Pair
 from jax_cutensor._program.graph import Graph
 from jax_cutensor._program.linear import ValueOf
-from jax_cutensor._program.merged import grouping, spreading
+from jax_cutensor._program.merged import grouping, marks, spreading
 from jax_cutensor._program.merged.distortion import Distortions
 from jax_cutensor._program.merged.grouping import Group
 from jax_cutensor._program.merged.links import (
@@ -30,6 +30,7 @@ from jax_cutensor._program.merged.links import (
 from jax_cutensor._program.merged.small_products import SmallProducts
 from jax_cutensor._program.modes import Modes
 from jax_cutensor._program.node import Node
+from jax_cutensor._program.opaque import holds
 
 # The operators that are built together take at most this share of the state's memory.
 _MOST_HELD = 1 / 8
@@ -47,10 +48,9 @@ def merge_chain(last: Node, graph: Graph) -> None:
         return
     links = links_into(modes.of(last.output), like, graph, modes, most)
     if links[1:] and last not in places:
-        distortions = graph.analysis(Distortions)
-        for part in spreading.stretches(links, modes, graph):
-            for stretch in distortions.stretches(part, modes) if part[1:] else [part]:
-                places |= {x.node.anchor: n for n, x in enumerate(stretch, 1)}
+        for stretch, suspects in spreading.stretches(links, modes, graph):
+            places |= {x.node.anchor: n for n, x in enumerate(stretch, 1)}
+            graph.analysis(_suspects)[stretch[-1].node.anchor] = suspects
         links = links[-places[last] :]
     places |= dict.fromkeys((link.node.anchor for link in links), 0)
     # Real data may hold infinities, which the zeros of an operator would make NaNs.
@@ -66,6 +66,11 @@ def _places(_: Graph) -> dict[Node, int]:
     return {}
 
 
+def _suspects(_: Graph) -> dict[Node, list[int]]:
+    """Notes for one sweep: each `spreading.Stretch`'s suspects, by its last link."""
+    return {}
+
+
 class _Chain:
     """Links that may merge, and the groups in which they would."""
 
@@ -73,6 +78,7 @@ class _Chain:
         self._links, self._modes, self._graph = links, modes, graph
         self._distortions = graph.analysis(Distortions)
         self._is_checked = bool(self._distortions.unknown(links, modes))
+        self._suspects = graph.analysis(_suspects).get(links[-1].node.anchor, [])
         self._groups = grouping.groups(links, modes, graph.hardware)
         self._operators = [modes.tensor(link.operator) for link in links]
 
@@ -87,6 +93,8 @@ class _Chain:
         ms += sum(products.estimate_ms(hardware) for products in self._rounds(groups))
         ms += _CHECK_MS * self._is_checked
         largest = max(self._modes.tensor(link.result).bytes for link in self._links)
+        if self._suspects:  # XLA may copy the state through their branch.
+            ms += _CHECK_MS + _cost.pass_ms(2 * largest, hardware)
         return is_worthwhile(ms, [link.node for link in self._links], hardware) and all(
             group.pair.out.bytes <= largest for group in groups
         )
@@ -97,16 +105,39 @@ class _Chain:
         def run(value_of: ValueOf) -> list[jax.Array]:
             state = value_of(links[0].state.atom)
             operators = [jnp.asarray(link.array(value_of)) for link in links]
-            if self._is_checked:
-                is_safe = self._distortions.are_small(links, operators, self._modes)
-                return [self._checked(is_safe, operators, state)]
-            built = self._built(self._groups, operators)
-            for group, operator in zip(self._groups, built, strict=True):
-                state = self._pass(group, operator, state)
-            return [self._finished(state)]
+            finite = [
+                marks.without_nans(x) if n in self._suspects else x
+                for n, x in enumerate(operators)
+            ]
+            state = self._applied(finite, state)
+            return [self._marked(operators, state) if self._suspects else state]
 
         inputs = [links[0].state.atom, *(x for link in links for x in link.needs)]
         return self._graph.traced(last.node.anchor, run, inputs, [last.result.atom])
+
+    def _applied(self, operators: _Arrays, state: jax.Array) -> jax.Array:
+        if self._is_checked:
+            is_safe = self._distortions.are_small(self._links, operators, self._modes)
+            return self._checked(is_safe, operators, state)
+        built = self._built(self._groups, operators)
+        for group, operator in zip(self._groups, built, strict=True):
+            state = self._pass(group, operator, state)
+        return self._finished(state)
+
+    def _marked(self, operators: _Arrays, state: jax.Array) -> jax.Array:
+        """The result, with the NaNs that the suspects' own would have left in it."""
+        stacks, unstack = _packed(lax.stop_gradient(operators))
+        singles = grouping.singles(self._links, self._modes, self._graph.hardware)
+        singles = singles[min(self._suspects) :]
+
+        @jax.checkpoint  # A gradient then stores no mask.
+        def with_nans(state: jax.Array, stacks: _Arrays) -> jax.Array:
+            is_nan = marks.reached(singles, self._built(singles, unstack(stacks)))
+            return state * jnp.where(is_nan, jnp.nan, 1).astype(state.dtype)
+
+        is_finite = holds(marks.are_finite, *stacks)
+        marked = lax.cond(is_finite, lambda x, _: x, with_nans, state.ravel(), stacks)
+        return self._finished(marked)
 
     def _checked(
         self, is_safe: jax.Array, operators: _Arrays, state: jax.Array
@@ -133,10 +164,7 @@ class _Chain:
                     group.like.params["options"], autotune=False
                 )
                 (operator,) = self._built([group], operators)
-                if group.like.is_implied and not _is_broadcast(group):
-                    state = _without_zeros(group.pair, operator, state)
-                else:
-                    state = self._pass(group, operator, state, options=options)
+                state = self._pass(group, operator, state, options=options)
                 if not _is_broadcast(group):  # Another `accelerate` would merge these.
                     state = lax.optimization_barrier(state)
             return state
@@ -202,24 +230,6 @@ def _packed(arrays: _Arrays) -> tuple[_Arrays, Callable[[_Arrays], _Arrays]]:
 def _is_broadcast(group: Group) -> bool:
     """Whether it is a diagonal that the program did not write as a contraction."""
     return group.like.is_implied and group.pair.rhs.modes == group.pair.out.modes
-
-
-def _without_zeros(pair: Pair, operator: jax.Array, state: jax.Array) -> jax.Array:
-    """The pair, except that a zero of the operator takes no NaN from the state."""
-    lhs, rhs, out = pair.canonical().tensors
-    modes = "".join(dict.fromkeys(rhs.modes + out.modes))
-
-    def spread(x: jax.Array, tensor: Tensor) -> jax.Array:
-        x = lax.reshape(x, tensor.shape).astype(out.dtype)
-        x = x.transpose([tensor.modes.index(m) for m in modes if m in tensor.modes])
-        x = x.reshape([tensor.extents.get(mode, 1) for mode in modes])
-        return x.conj() if tensor.conjugate else x
-
-    operator, state = spread(operator, lhs), spread(state, rhs)
-    terms = operator * jnp.where((operator != 0) | jnp.isfinite(state), state, 0)
-    sums = terms.sum([n for n, mode in enumerate(modes) if mode not in out.modes])
-    kept = [mode for mode in modes if mode in out.modes]
-    return sums.transpose([kept.index(m) for m in out.modes]).reshape(pair.out.shape)
 
 
 def _broadcast_product(pair: Pair, operator: jax.Array, state: jax.Array) -> jax.Array:
