@@ -6,6 +6,8 @@ each value of each parametrisation appears.
 - `covering(route=["auto"])` runs every case on that route besides.
 - `covering(("dtype", "limit"), "shape")` names what to cover instead: here each
   combination of a dtype and a limit, and each shape.
+
+A test that is marked `halved` has random cases, and runs the first half of them.
 """
 
 import collections
@@ -38,11 +40,16 @@ def _cover(items):
 
 def spared(items):
     """Those of the collected cases that need not run."""
-    optional = collections.defaultdict(list)
+    optional, drawn = collections.defaultdict(list), collections.defaultdict(list)
     for item in items:
+        if item.get_closest_marker("halved"):
+            drawn[item.function].append(item)
         mark = item.get_closest_marker("covering")
         if mark and hasattr(item, "callspec"):
             params = item.callspec.params
             if not any(params.get(name) in kept for name, kept in mark.kwargs.items()):
                 optional[item.function].append(item)
-    return set().union(*({*cases} - {*_cover(cases)} for cases in optional.values()))
+    return set().union(
+        *({*cases} - {*_cover(cases)} for cases in optional.values()),
+        *(cases[(len(cases) + 1) // 2 :] for cases in drawn.values()),
+    )

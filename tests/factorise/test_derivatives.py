@@ -132,6 +132,7 @@ def test_small_gaps_and_small_values_agree_with_the_full_factorisation_s_derivat
         assert_close(gradient, reference(matrix), 1e-6)
 
 
+@pytest.mark.any_jax
 @pytest.mark.parametrize(
     "values",
     [0 * PLACES, 1 + 0 * PLACES, 1.0 * (PLACES < 3), np.ceil(PLACES / 4) ** -3],

@@ -350,6 +350,7 @@ def test_a_loss_of_the_values_alone_stays_finite():
     assert np.isfinite(jax.grad(loss)(np.diag([1.0, 1, 0, 0]))).all()
 
 
+@pytest.mark.any_jax
 def test_the_second_derivative_of_a_function_of_equal_values():
     def matrix(t):
         return 2 * jnp.eye(2) + t * jnp.array([[0.0, 1], [1, 0]])

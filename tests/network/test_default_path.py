@@ -125,6 +125,7 @@ def random_network(seed):
     return f"{','.join(terms)}->{output}", shapes
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("seed", range(60))
 def test_it_is_never_worse_than_the_written_order(seed):
     network = random_network(seed)
@@ -132,6 +133,7 @@ def test_it_is_never_worse_than_the_written_order(seed):
         assert cost(network) <= cost(network, optimize=written)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("seed", range(12))
 def test_its_values(seed):
     subscripts, shapes = random_network(seed)

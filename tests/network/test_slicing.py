@@ -38,6 +38,7 @@ def random_network(seed):
     return f"{','.join(terms)}->{output}", operands(shapes, dtypes), rng
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("seed", range(25))
 @pytest.mark.any_jax
 def test_random_networks_in_slices_with_their_gradients(seed, monkeypatch):

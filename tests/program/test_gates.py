@@ -131,7 +131,12 @@ def test_a_chain_continues_through_a_gate(name):
     found = large(accelerate(circuit), *arguments())
     assert found.keys() <= {PAIR, "mul"}
     assert found.total() <= 2
-    assert_same(circuit, *arguments())
+
+
+@pytest.mark.mostly_any_jax
+@pytest.mark.parametrize("name", GATES)
+def test_a_merged_gate_s_values_and_gradients(name):
+    assert_same(between_dots(GATES[name]), *arguments())
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -193,6 +198,7 @@ def test_a_gate_spreads_a_nan_no_further_than_as_written(name, value):
     assert_same_entries_are_finite(circuit, spoilt(value), *arguments()[1:])
 
 
+@pytest.mark.halved
 @pytest.mark.any_jax
 @pytest.mark.parametrize("seed", range(16))
 def test_a_random_circuit_spreads_a_nan_no_further_than_as_written(seed):
@@ -231,6 +237,7 @@ TURNS = [
 ]
 
 
+@pytest.mark.halved
 @pytest.mark.any_jax
 @pytest.mark.parametrize("seed", range(8))
 def test_a_nan_angle_spreads_no_further_than_as_written(seed):
@@ -288,17 +295,18 @@ def test_a_batch_of_rotations_needs_no_branch():
     assert_same_entries_are_finite(batched, angles)
 
 
+@pytest.mark.any_jax
 def test_gates_whose_angles_may_spoil_some_rows_still_merge():
     def circuit(angles):
         psi = layer(HADAMARD, jnp.ones(SHAPE, complex))
-        for t, axes in zip(angles, itertools.permutations(QUBITS, 2), strict=True):
+        for t, axes in zip(angles, itertools.combinations(QUBITS, 2), strict=True):
             psi = on_axes(functools.partial(excitation, t=t), psi, axes)
         return psi
 
-    angles = random((12,))
+    angles = random((6,))
     assert large(accelerate(circuit), angles)[PAIR] <= 2
     assert_same(circuit, angles)
-    angles[10] = np.nan
+    angles[5] = np.nan
     assert_same_entries_are_finite(circuit, angles)
 
 

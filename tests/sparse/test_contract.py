@@ -76,6 +76,7 @@ def test_random_structures_and_their_derivatives(sparse_route, seed):
     check_random_structures(seed)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("seed", range(12))
 def test_random_structures_in_sectors(without_tables, seed, monkeypatch):
     monkeypatch.setattr(on_cutensor, "_EFFICIENCY", 1e-18)

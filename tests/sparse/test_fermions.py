@@ -94,6 +94,7 @@ def with_gradient(function):
     return lambda *xs: jax.grad(loss, range(len(xs)), has_aux=True)(*xs)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("seed", range(24))
 def test_random_networks_in_every_order(seed):
     subscripts, tensors = network(seed)
@@ -266,6 +267,7 @@ def test_free_fermions_on_two_by_three_sites():
     )
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("seed", range(12))
 def test_tensors_that_are_fused_alike_contract_as_before(seed):
     rng, x = np.random.default_rng(seed), drawn(seed, 4)

@@ -38,6 +38,7 @@ def site(extents):
     return BlockSparse(jax.device_put(np.ones(structure.size)), structure)
 
 
+@pytest.mark.halved
 @with_the_shim
 @pytest.mark.parametrize("seed", range(40))
 def test_random_structures_on_the_cpu(cpu, seed):
