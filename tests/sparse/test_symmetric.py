@@ -154,10 +154,9 @@ def test_an_eager_call_compiles_at_most_its_check(place, size, caplog):
         return caplog.text.count("Finished XLA compilation")
 
     array = place(np.eye(size + 1))
-    first = compilations([size, 1])
     # A GPU also compiles a padding and a kernel's call, which other structures share.
-    if jax.default_backend() == "cpu" or place is np.asarray:
-        assert first <= (place is jax.device_put)
+    on_device = 1 if jax.default_backend() == "cpu" else 4
+    assert compilations([size, 1]) <= (on_device if place is jax.device_put else 0)
     assert compilations([1, size]) == 0
 
 
