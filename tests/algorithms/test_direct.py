@@ -63,6 +63,7 @@ def draw_pair(rng, is_sum):
     ).canonical()
 
 
+@pytest.mark.halved
 def test_random_thin_pairs(seed):
     rng, is_sum, found = random.Random(seed), bool(seed % 2), []
     while not found:

@@ -28,6 +28,7 @@ pytestmark = [pytest.mark.usefixtures("kernels"), pytest.mark.any_jax]
 each_family = pytest.mark.parametrize("route", FAMILIES, indirect=True)
 
 
+@pytest.mark.halved
 def test_random_pairs_under_random_tilings(seed):
     rng = random.Random(seed)
     pair = draw_pair(rng)

@@ -119,6 +119,7 @@ CHAINS = {
 
 
 @pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.mostly_any_jax
 def test_a_chain_is_one_pass(name):
     gates = ORTHOGONAL + 0j if name == "real gates" else GATES
     assert len(passes(accelerate(CHAINS[name]), gates, PSI)) == 1
