@@ -1,10 +1,12 @@
 """The QR factorisation with a positive diagonal, and its derivative."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cutensor._algorithms.solvers.batches import adjoint, times
-from jax_cutensor._factorise import rule, solvers
+from jax_cutensor._factorise import raising, rule, solvers
 from jax_cutensor._factorise.control import replace_if
 from jax_cutensor._factorise.numerics import (
     column_norms,
@@ -32,13 +34,14 @@ def _factorise(matrix: Array, *_: Array) -> _Factors:
     return times(q, signs), times(r, signs[:, None])
 
 
-def _derivative(matrix: Array, change: Array, *cut: Array) -> tuple[_Factors, _Factors]:
+def _derivative(matrix: Array, change: Array, *cut: Array) -> tuple[_Factors, Any]:
     q, r = factors = positive_qr(matrix, *cut)
     bond, is_determined = len(r), _determined_columns(r)
-    is_tall = len(matrix) > bond
+    is_tall, is_free, unfollowed = len(matrix) > bond, ~is_determined, None
     if cut:
         # The caller drops the columns that the padding adds, so they take no change.
-        q = times(q, jnp.arange(bond, dtype=cut[0].dtype) < cut[0])
+        is_kept = jnp.arange(bond, dtype=cut[0].dtype) < cut[0]
+        q, is_free = times(q, is_kept), is_free & is_kept
         is_tall = True  # The padding may hide that it is.
 
     identity = jnp.eye(bond, dtype=r.dtype)
@@ -51,9 +54,9 @@ def _derivative(matrix: Array, change: Array, *cut: Array) -> tuple[_Factors, _F
     q_change = product(q, turn)
     if is_tall:
         # The other columns of q must follow the matrix's range, as far as they span it.
-        quotient += product(
-            change - product(quotient, r), _inverse_of_the_rest(r, is_determined)
-        )
+        rest = change - product(quotient, r)
+        quotient += product(rest, _inverse_of_the_rest(r, is_determined))
+        unfollowed = rest[:, :bond]
         q_change += quotient - product(q, overlaps(q, quotient))
 
     # Where q cannot turn to keep r triangular, r takes the change, so that q r follows.
@@ -63,7 +66,8 @@ def _derivative(matrix: Array, change: Array, *cut: Array) -> tuple[_Factors, _F
     # This rule keeps no track of how the rows after a dependent column change.
     is_misplaced = column_norms(times(r, ~is_determined[:, None])).max() > _noise(r)
     q_change *= 1 + rule.unknown(1, q, is_misplaced)
-    return factors, (q_change, times(r_change, ~stays_zero))
+    changes = q_change, times(r_change, ~stays_zero), unfollowed
+    return factors, raising.with_its_terms((q, r), is_free, is_misplaced, changes)
 
 
 def _noise(r: Array) -> Array:

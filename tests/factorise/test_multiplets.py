@@ -483,6 +483,54 @@ def test_gradients_at_the_ends_of_the_range(size):
     assert error(jax.grad(loss)(matrix), 2 * weights) < 1e-4
 
 
+@pytest.mark.any_jax
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((4, 6), "float64"), ((7, 5), "complex128")]
+)
+def test_qr_s_gradient_along_changes_that_raise_the_rank(shape, dtype):
+    def loss(matrix, weights, read):
+        q, r = qr("ab->ax,xb", matrix)
+        return jnp.sum(q @ jnp.where(read, r, 0) * weights).real
+
+    gradients = jax.jit(jax.vmap(jax.grad(loss), (0, None, None)))
+    weights, bond = random(shape, dtype), min(shape)
+    everywhere = np.ones((bond, shape[1]), bool)
+    # Values of exactly zero would leave pivots that depend on the solver.
+    spectra = [np.where(np.arange(bond) < rank, 1, 1e-14) for rank in (1, 2, 3)]
+    low = [with_singular_values(values, shape, dtype) for values in spectra]
+    for read in everywhere, np.triu(everywhere):
+        for found in gradients(np.stack(low), weights, read):
+            assert_close(found, weights, 1e-10)
+    # These weights give `q @ r` a triangular cotangent too, where the pivots are zero.
+    padded = np.zeros((3, *shape), dtype)
+    padded[:, 0, 0], weights = 1, np.triu(weights)
+    assert_close(gradients(padded, weights, everywhere)[0], weights)
+
+
+@pytest.mark.any_jax
+def test_qr_magnifies_no_rounding_error_of_a_loss_that_ignores_such_changes():
+    def loss(matrix):
+        q, r = qr("ab->ax,xb", matrix)
+        return jnp.sum(q @ turn @ (turn.T @ r) * weights) + jnp.sum(q**2)
+
+    matrix = with_singular_values([1, 1, 1e-15, 1e-15], (7, 4))
+    turn, weights = isometry(4, 4, "float64", 0), matrix @ random((4, 4))
+    assert_close(jax.jit(jax.grad(loss))(matrix), weights, 1e-10)
+
+
+@pytest.mark.any_jax
+def test_qr_s_second_derivative_along_a_path_that_keeps_the_rank():
+    def loss(t, rebuild):
+        matrix = (left + t * left[::-1]) @ (right + t * right[:, ::-1])
+        return jnp.sum(jnp.sin(rebuild(matrix) + weights))
+
+    left, right, weights = random((7, 2)), random((2, 4)), random((7, 4))
+    for outer in jax.jacfwd, jax.grad:
+        second = jax.jit(outer(jax.grad(loss)), static_argnums=1)
+        found = second(0.0, lambda x: jnp.matmul(*qr("ab->ax,xb", x)))
+        assert found == pytest.approx(float(second(0.0, lambda x: x)), 1e-10)
+
+
 def test_qr_s_second_derivative_is_nan_only_past_a_misplaced_dependent_column():
     def loss(t, matrix):
         return jnp.sum(jnp.matmul(*qr("ab->ax,xb", t * matrix)) ** 2) / 2
