@@ -260,7 +260,6 @@ def test_a_second_derivative_at_a_small_value_is_right_and_at_a_zero_is_nan(abso
 MODES = {"forward": jax.jacfwd, "reverse": jax.grad}
 
 
-@pytest.mark.covering("dtype", "outer", "inner")
 @pytest.mark.parametrize(
     ("outer", "inner", "dtype", "absorb"),
     [
