@@ -14,7 +14,7 @@ from jax_cutensor._factorise.numerics import (
     reciprocal,
     relative_resolution,
 )
-from jax_cutensor._primitive.multiplying import overlaps, product
+from jax_cutensor._primitive.multiplying import outside, overlaps, product
 
 _Factors = tuple[Array, Array]
 
@@ -57,7 +57,7 @@ def _derivative(matrix: Array, change: Array, *cut: Array) -> tuple[_Factors, An
         rest = change - product(quotient, r)
         quotient += product(rest, _inverse_of_the_rest(r, is_determined))
         unfollowed = rest[:, :bond]
-        q_change += quotient - product(q, overlaps(q, quotient))
+        q_change += outside(q, quotient)
 
     # Where q cannot turn to keep r triangular, r takes the change, so that q r follows.
     r_change = overlaps(q, change) - product(turn, r)
