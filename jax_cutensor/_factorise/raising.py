@@ -39,14 +39,19 @@ def with_its_terms(
         if r_bar is None:
             return [q_bar, None, None]
         given = jnp.zeros_like(q) if q_bar is None else q_bar, r_bar
-        r_bar += rule.constant(_within_the_span, *constants, *given)
-        if not is_tall:
-            return [q_bar, r_bar, None]
-        is_free &= ~is_misplaced
-        term = rule.constant(_beyond_the_span, q, r, is_free, *given)
-        # The term stays beyond the span as q moves, so that second derivatives hold.
-        term = replace_if(is_free.any(), lambda: outside(q.conj(), term), term)
-        return [q_bar, r_bar, term]
+
+        def terms() -> tuple[Array, Array | None]:
+            within = rule.constant(_within_the_span, *constants, *given)
+            if not is_tall:
+                return within, None
+            is_empty = is_free & ~is_misplaced
+            beyond = rule.constant(_beyond_the_span, q, r, is_empty, *given)
+            # It stays beyond the span as q moves, so that second derivatives hold.
+            return within, outside(q.conj(), beyond)
+
+        zeros = jnp.zeros_like(r), jnp.zeros_like(q) if is_tall else None
+        within, beyond = replace_if(is_free.any(), terms, zeros)
+        return [q_bar, r_bar + within, beyond]
 
     constants = *factors, is_free, is_misplaced
     return linear.call(lambda _, xs: xs[:2], backward, constants, changes)
@@ -91,14 +96,10 @@ def _beyond_the_span(
     q: Array, r: Array, is_free: Array, q_bar: Array, r_bar: Array
 ) -> Array:
     """The free columns of the cotangent of `q @ r`, or zeros if q's has lost them."""
-
-    def term() -> Array:
-        (found,) = jax.linear_transpose(lambda x: _over_pivots(x, r, is_free), q)(q_bar)
-        # Within the span, r's cotangent holds the same numbers, and so checks them.
-        errors = jnp.triu(overlaps(q.conj(), found) - r_bar[:, : len(r)])
-        size, error = abs(found).max(), abs(times(errors, is_free[:, None])).max()
-        # Padded bonds have zero pivots, and so fail both tests.
-        is_modest = size * tolerance(r) < abs(r_bar).max()
-        return jnp.where(is_modest & (error < tolerance(r) * size), found, 0)
-
-    return replace_if(is_free.any(), term, jnp.zeros_like(q))
+    (found,) = jax.linear_transpose(lambda x: _over_pivots(x, r, is_free), q)(q_bar)
+    # Within the span, r's cotangent holds the same numbers, and so checks them.
+    errors = jnp.triu(overlaps(q.conj(), found) - r_bar[:, : len(r)])
+    size, error = abs(found).max(), abs(times(errors, is_free[:, None])).max()
+    # Padded bonds have zero pivots, and so fail both tests.
+    is_modest = size * tolerance(r) < abs(r_bar).max()
+    return jnp.where(is_modest & (error < tolerance(r) * size), found, 0)
