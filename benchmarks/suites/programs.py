@@ -204,7 +204,7 @@ def _at(sizes: str, programs: Iterable[str] = workloads.PROGRAMS) -> list[str]:
 CONTRACT = _suite("contract", _at("mid gpu"), None)
 SIZES = _suite("contract", _at("tiny small modest big"), None)
 ACCELERATE = _suite(
-    "accelerate", ["dmrg/mid", *_at("mid gpu", ["ctmrg", "ccsd", "vmap_mixed"])], None
+    "accelerate", _at("mid gpu", ["dmrg", "ctmrg", "ccsd", "vmap_mixed"]), None
 )
 CIRCUITS = _suite("accelerate", _CIRCUITS, _CIRCUITS)
 SOLVERS = _suite("accelerate", _SOLVERS, _SOLVERS)
