@@ -134,8 +134,8 @@ def merged_away(function, *arguments):
 
 
 def checking_for_free():
-    """Lets small states stand for those that repay a check of their operators."""
-    return mock.patch.object(chains, "_CHECK_MS", 0)
+    """Lets small states and short chains stand for those that repay a check."""
+    return mock.patch.multiple(chains, _CHECK_MS=0, _FEWEST_SAVED_BY_A_CHECK=0)
 
 
 def with_gradients(function):

@@ -18,6 +18,7 @@ from jax_cutensor import accelerate, accelerating, contract, options
 from jax_cutensor._program import rewriting
 from tests.helpers import (
     PAIR,
+    abstract,
     assert_close,
     cuda_program,
     custom_calls,
@@ -547,3 +548,15 @@ def test_a_state_vector_keeps_its_order_in_the_gradient():
     expected = layouts(*PROGRAMS["circuit"](contract, "tiny"))
     assert expected
     assert layouts(accelerate(plain), arguments) == expected
+
+
+@pytest.mark.parametrize(("sites", "is_checked"), [(2, False), (3, True)])
+def test_the_mpo_of_two_sites_does_not_get_a_check_s_branch(sites, is_checked):
+    def apply(mpo, state):
+        for site in range(sites):
+            state = state.reshape(2048 << site, 3, 2, -1)
+            state = jnp.einsum("awsc,wxus->auxc", state, mpo)
+        return state
+
+    arguments = abstract((3, 3, 2, 2), "float64"), abstract((3 << 26,), "float64")
+    assert ("cond" in primitives(accelerate(apply), *arguments)) == is_checked

@@ -36,6 +36,9 @@ from jax_cutensor._program.opaque import holds
 _MOST_HELD = 1 / 8
 # A check takes a few launches, and both of its branches enlarge the CUDA graph.
 _CHECK_MS = 0.05
+# A branch keeps its operand, so a check that fails, as an MPO's does, costs one more
+# state's memory. It must stand to save at least this many passes.
+_FEWEST_SAVED_BY_A_CHECK = 2
 
 _Arrays: TypeAlias = Sequence[jax.Array]
 
@@ -84,6 +87,9 @@ class _Chain:
 
     def gains(self) -> bool:
         groups, hardware = self._groups, self._graph.hardware
+        saved = len(self._links) - len(groups)
+        if self._is_checked and saved < _FEWEST_SAVED_BY_A_CHECK:
+            return False
         # XLA fuses a run of broadcast products into one pass.
         runs = itertools.groupby(groups, _is_broadcast)
         passes = (
