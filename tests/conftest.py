@@ -111,6 +111,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True, scope="module")
+def _freeze_what_survives():
+    """Tests of lifetimes collect garbage, which would visit all that JAX has cached."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
 def _share_mlir_contexts():
     """JAX 0.10 keeps a context for each program, which doubles a small one's cost."""
     new = mlir.make_ir_context
