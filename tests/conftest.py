@@ -45,15 +45,21 @@ jax.config.update("jax_enable_compilation_cache", False)
 # So that tolerances can be tight. The tests of TF32 ask for it.
 jax.config.update("jax_default_matmul_precision", "highest")
 
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=60,
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
-hypothesis.settings.load_profile("seeded")
+
+def _runs_all_cases(config):
+    return _shim.local_gpu() or config.getoption("--all-cases")
+
+
+def pytest_configure(config):
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=60 if _runs_all_cases(config) else 30,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
@@ -90,7 +96,7 @@ def pytest_collection_modifyitems(config, items):
         if is_later_case and item.get_closest_marker("mostly_any_jax"):
             item.add_marker("any_jax")
     yield  # Here `-k` and `-m` choose.
-    if not (_shim.local_gpu() or config.getoption("--all-cases")):
+    if not _runs_all_cases(config):
         spared = covering.spared(items)
         config.hook.pytest_deselected(items=[x for x in items if x in spared])
         items[:] = [x for x in items if x not in spared]

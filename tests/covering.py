@@ -8,6 +8,7 @@ each value of each parametrisation appears.
   combination of a dtype and a limit, and each shape.
 
 A test that is marked `halved` has random cases, and runs the first half of them.
+By default, Hypothesis draws half as many too.
 """
 
 import collections

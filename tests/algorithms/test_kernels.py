@@ -83,6 +83,7 @@ def test_64_bit_offsets(monkeypatch):
 @each_family
 @pytest.mark.parametrize("rhs", FLOATS)
 @pytest.mark.parametrize("lhs", FLOATS)
+@pytest.mark.covering(("lhs", "rhs"), ("lhs", "route"), ("rhs", "route"))
 def test_every_pair_of_dtypes_is_read_as_it_is(lhs, rhs, route):
     arrays = operands([(5, 3, 8), (2, 3)], [lhs, rhs])
     product = functools.partial(contract, "asb,ts->atb", conjugate=(True, True))

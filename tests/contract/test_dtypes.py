@@ -81,6 +81,7 @@ def test_every_pair_with_gradients(dtypes, precision):
 @pytest.mark.parametrize(
     "dtypes", [pair for pair in PAIRS if "complex" in "".join(pair)], ids="-".join
 )
+@pytest.mark.covering(route=["cutensor"])
 def test_conjugation_with_gradients(dtypes, conjugate):
     # The result is smaller than one operand and larger than the other, because a real
     # view conjugates whichever is smaller.

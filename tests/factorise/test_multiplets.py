@@ -79,7 +79,7 @@ def spectra(eps, rank):
         yield "rank-deficient", count, (places < count) / (1 + places)
 
 
-@pytest.mark.covering("dtype", ("shape", "rank"), "absorb")
+@pytest.mark.covering("dtype", "shape", "rank", "absorb")
 @pytest.mark.parametrize(
     ("dtype", "shape", "rank", "absorb"),
     [

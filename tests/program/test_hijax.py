@@ -94,6 +94,7 @@ def lowered_primitives(function, x):
     ],
     ids=["value", "grad outside", "grad inside", "vmap inside", "vmap outside"],
 )
+@pytest.mark.covering(("make", "compose"), ("make", "speed_up"))
 def test_every_dot_is_accelerated(make, speed_up, compose):
     f, x = summed(make()), jnp.asarray(random((4, 4)))
     ours, theirs = compose(speed_up, f), compose(lambda f: f, f)
