@@ -42,14 +42,13 @@ class Part(NamedTuple):
       kept: how many of the values it keeps, if not all.
       truncation: the keywords by which it drops more of them.
       lengths: the true length of each side's vectors, if the matrix is padded.
-      drops_lost_terms: whether a term that rounding has destroyed is left out of a
-        derivative, as JAX's rule does, and does not make it NaN.
+      replaces_jax: whether it wrote JAX's routine, and so expects JAX's accuracy.
     """
 
     kept: Array | None = None
     truncation: Truncation = Truncation()
     lengths: tuple[Array, ...] = ()
-    drops_lost_terms: Array | None = None
+    replaces_jax: Array | None = None
 
     def keeps(self, values: Array, rest: Any = 0) -> Array:
         """`rest` is the norm of any further values."""
@@ -116,11 +115,11 @@ def leading(
         known = rule.constant(solve, matrix, part)
         values = known.spectrum.values[:rank]
         is_whole = part.is_whole(matrix, values)
-        is_guarded = jnp.logical_not(
-            False if part.drops_lost_terms is None else part.drops_lost_terms
+        replaces_jax = jnp.array(
+            False if part.replaces_jax is None else part.replaces_jax
         )
         is_kept = part.keeps_among(matrix, values, known.spectrum.sides[0][:, :rank])
-        cut = Cut(is_kept, are_zero(values), is_whole, is_guarded)
+        cut = Cut(is_kept, are_zero(values), is_whole, replaces_jax)
         values, vectors, factors, span = derivative.factors(
             problem, matrix, known, cut, powers, part.lengths
         )

@@ -39,13 +39,14 @@ class Cut(NamedTuple):
       is_kept: which of them it keeps.
       is_zero: which cannot be told from zero.
       is_whole: whether it keeps every value that the matrix has.
-      is_guarded: whether a derivative that cannot be trusted becomes NaN.
+      replaces_jax: whether the caller wrote JAX's routine. A first derivative then
+        keeps an inaccurate term, as JAX's does, and is NaN only if it loses one.
     """
 
     is_kept: Array
     is_zero: Array
     is_whole: Array
-    is_guarded: Array
+    replaces_jax: Array
 
     @property
     def on_one_side(self) -> Array:
@@ -117,7 +118,7 @@ class Evidence:
         is_read = (self.slopes != 0) | self.reads_vectors
         is_last = cut.is_kept & ~jnp.pad(cut.is_kept[1:], (0, 1))
         self._reads_all = cut.is_whole & (is_read & is_last).any()
-        self._may_taint = bool(read) & cut.is_guarded
+        self._reads_any = bool(read)
 
     def taint(self, terms: Array, errors: Array, sizes: Array) -> Array:
         """NaN if the errors of these terms spoil the gradient, and otherwise 1.
@@ -138,7 +139,7 @@ class Evidence:
             error * self.scale * largest > _TRUNCATED_NOISE_IN_EPS * epsilon(errors)
         )
         is_spoilt &= self._reads_all | is_beyond_doubt
-        return nan_if(self._may_taint & is_spoilt, errors)
+        return nan_if(self._reads_any & is_spoilt, errors)
 
 
 class Pairs:
@@ -186,7 +187,8 @@ class Pairs:
         turns = self.exists & (self.is_safe | (is_real & (is_modest | is_large)))
 
         terms = jnp.where(turns & is_real, sizes / gaps, 0)
-        errors = jnp.where(stands_out, noise / gaps, expected)
+        errors = jnp.where(self.cut.replaces_jax, 0, noise / gaps)
+        errors = jnp.where(stands_out, errors, expected)
         errors = jnp.where(self.exists & ~self.is_safe, errors, 0)
         taint = evidence.taint(terms, errors, self.sizes)
         # Noise is subtracted as a constant, since its derivative need not be noise.
@@ -197,7 +199,7 @@ class Pairs:
     def forward_guard(
         self, block: Array, turns: Array, numerators: Array, block_change: Array
     ) -> Array:
-        """A row of zeros to add to each side's change, for its higher derivatives.
+        """A row to add to each side's change, which makes wrong derivatives NaN.
 
         Args:
           block: as it is before it turns.
@@ -211,7 +213,10 @@ class Pairs:
         risks = guards.weighted(
             risks, shifts - self.sign * shifts[:, None], block_change
         )
-        return guards.of_columns(block, risks, is_fast.any(0), is_close.any(0))
+        zeros = guards.of_columns(block, risks, is_fast.any(0), is_close.any(0))
+        is_lost = self.exists & ~may_turn & ~self.cut.are_zeros & self.cut.replaces_jax
+        is_lost &= abs(numerators) > tolerance(block) * abs(block_change).max()
+        return jnp.where(is_lost.any(0), jnp.nan, zeros)
 
     def backward_guard(
         self, block: Array, cotangent: Array | None, is_read: Array, verdict: Verdict
@@ -231,7 +236,7 @@ class Pairs:
         turns, are_told_apart = verdict.turns, verdict.are_told_apart
         # A cut through the zeros has a derivative only along changes that keep them.
         is_cut = cut.are_zeros & cut.is_kept & ~cut.is_whole
-        is_dropped = self.exists & ~are_resolved & ~is_cut & cut.is_guarded
+        is_dropped = self.exists & ~are_resolved & ~is_cut
         is_lost = is_dropped & ~self.is_safe
         is_lost &= cotangent is not None and not self.is_optional
 
@@ -254,7 +259,7 @@ class Pairs:
         A loss that ignores the basis cancels them, but not their errors.
         """
         eps, largest = epsilon(self.gaps), abs(self.values[0])
-        inverses = reciprocal(self.gaps, self.cut.is_guarded & (self.gaps > 0))
+        inverses = reciprocal(self.gaps, self.gaps > 0)
         gains = largest * inverses * jnp.where(turns, self.sizes * inverses, 1)
         # Where a gap is not safe, two passes may also drop different terms.
         gains *= jnp.where(self.is_safe, 1, _MARGIN)
@@ -264,7 +269,7 @@ class Pairs:
     def _are_close(self) -> Array:
         """Which pairs cancel too much for a third derivative."""
         least = epsilon(self.gaps) ** ((1 - _HIGHER_TOLERANCE_POWER) / 3)
-        are_close: Array = self.cut.is_guarded & (self.gaps < least * self.sizes)
+        are_close: Array = self.gaps < least * self.sizes
         return are_close
 
     def _are_resolved(self) -> Array:
@@ -278,7 +283,9 @@ class Pairs:
         least = jnp.where(self.cut.is_zero, jnp.inf, abs(self.values)).min()
         if self.purpose is Purpose.SINGULAR_VECTORS:
             least = jnp.where(self.cut.is_whole, 0, least)
-        return self._is_wide_beside(jnp.maximum(self.sizes, least))
+        sizes = jnp.maximum(self.sizes, least)
+        is_open = self.gaps > _MARGIN * epsilon(sizes) * sizes
+        return jnp.where(self.cut.replaces_jax, is_open, self._is_wide_beside(sizes))
 
     def _is_wide_beside(self, sizes: Array) -> Array:
         return self.gaps * tolerance(sizes) > epsilon(sizes) * sizes

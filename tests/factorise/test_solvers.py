@@ -220,18 +220,29 @@ def test_the_unread_values_of_a_truncation_do_not_spoil_a_gradient():
     )
 
 
-@pytest.mark.any_jax
-def test_a_truncation_has_jax_s_gradient_at_nearly_equal_values():
-    values = np.r_[1, 0.5 + 1e-12, 0.5, 0.1 / np.arange(1.0, len(FALLING) - 2) ** 2]
-    matrix = with_singular_values(values, (len(values),) * 2)
+def with_a_gap(gap):
+    values = np.r_[1, 0.5 + gap, 0.5, 0.1 / np.arange(1.0, SIDE - 2) ** 2]
+    return with_singular_values(values, (SIDE, SIDE))
 
+
+@pytest.mark.any_jax
+def test_a_truncation_has_jax_s_gradient_or_nan_at_nearly_equal_values():
     def loss(matrix):
         return jnp.sum(leading_part(matrix) * random(matrix.shape))
 
+    matrix, gradient = with_a_gap(1e-12), jax.jit(jax.grad(accelerate(loss)))
     assert iterates(accelerate(loss), matrix)
-    assert_close(
-        jax.jit(jax.grad(accelerate(loss)))(matrix), jax.grad(loss)(matrix), 1e-3
-    )
+    assert_close(gradient(matrix), jax.grad(loss)(matrix), 1e-3)
+    assert np.isnan(gradient(with_a_gap(0))).all()
+
+
+def test_a_truncation_has_jax_s_change_or_nan_at_nearly_equal_values():
+    ours = jax.jit(lambda x, dx: jax.jvp(accelerate(leading_part), [x], [dx])[1])
+    near, equal, change = with_a_gap(1e-12), with_a_gap(0), random((SIDE, SIDE))
+    assert_close(ours(near, change), jax.jvp(leading_part, [near], [change])[1], 1e-4)
+    assert np.isnan(ours(equal, change)).all()
+    # Scaling the matrix keeps the multiplet, and leaves the result as it is.
+    assert_close(ours(equal, equal), np.zeros_like(equal), 1e-12)
 
 
 def test_two_calls_under_accelerating_find_the_same_vectors():

@@ -153,7 +153,7 @@ def _padded_svd(
     batch: jax.Array, rank: int, shapes: Sequence[tuple[int, ...]]
 ) -> list[jax.Array]:
     def one(matrix: jax.Array) -> tuple[jax.Array, ...]:
-        u, s, vh, _ = matrices.svd(matrix, rank, Part(drops_lost_terms=jnp.array(True)))
+        u, s, vh, _ = matrices.svd(matrix, rank, Part(replaces_jax=jnp.array(True)))
         return s, u, vh
 
     with jax.numpy_rank_promotion("allow"):
