@@ -22,7 +22,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_cutensor._algorithms.solvers.batches import adjoint, epsilon, times
-from jax_cutensor._factorise import functions, response, rule, turning
+from jax_cutensor._factorise import functions, response, rule, severing, turning
 from jax_cutensor._factorise.numerics import hermitian_part
 from jax_cutensor._factorise.problems import Eigenproblem
 from jax_cutensor._factorise.quotients import Cut, Purpose
@@ -52,11 +52,12 @@ def factors(
     Args:
       lengths: the true length of each side's vectors, if the matrix is padded.
     """
-    block, vectors = _follow(problem, matrix, known, cut)
-    values, sides = known.spectrum.values[: len(block)], lengths or matrix.shape
-    span, (lifts, is_singular) = vectors[0], _lifts(values, cut, powers, sides)
-    block += jnp.diag(lifts.astype(block.dtype))
+    values, sides = known.spectrum.values[: len(cut.is_kept)], lengths or matrix.shape
+    lifts, is_singular = _lifts(values, cut, powers, sides)
     is_one_sided = powers is not None and sorted(powers) == [0, 1]
+    follows_any_change = is_one_sided & cut.is_whole & ~is_singular
+    block, vectors = _follow(problem, matrix, known, cut, ~follows_any_change)
+    span, block = vectors[0], block + jnp.diag(lifts.astype(block.dtype))
     if len(vectors) == 2 and len(block) < min(matrix.shape):
         # A cut through the zeros has a derivative only along changes that keep them.
         may_turn = cut.on_one_side & ~cut.are_zeros
@@ -108,19 +109,29 @@ def _lifts(
 
 
 def _follow(
-    problem: Eigenproblem, matrix: Array, known: Known, cut: Cut
+    problem: Eigenproblem, matrix: Array, known: Known, cut: Cut, may_sever: Array
 ) -> tuple[Array, _Sides]:
     """The first stage, which gives the block and the vectors."""
 
-    def function(matrix: Array, known: Known, cut: Cut) -> tuple[Array, _Sides]:
+    def function(matrix: Array, known: Known, cut: Cut, _: Array) -> Any:
         values, sides = known.spectrum.first(len(cut.is_kept))
         return jnp.diag(values.astype(matrix.dtype)), sides
 
-    def changes(matrix: Array, change: Array, known: Known, cut: Cut) -> Any:
-        block, sides = results = _follow(problem, matrix, known, cut)
-        return results, _perturb(problem, matrix, change, block, sides, known, cut)
+    def changes(
+        matrix: Array, change: Array, known: Known, cut: Cut, may_sever: Array
+    ) -> Any:
+        block, sides = results = _follow(problem, matrix, known, cut, may_sever)
+        pushed, moved = _perturb(problem, matrix, change, block, sides, known, cut)
+        setting = severing.Setting(known.spectrum, cut, may_sever)
+        return results, (
+            pushed,
+            severing.guarded(problem, matrix, setting, [change, *moved]),
+        )
 
-    return rule.call(function, changes, matrix, known, cut)
+    found: tuple[Array, _Sides] = rule.call(
+        function, changes, matrix, known, cut, may_sever
+    )
+    return found
 
 
 def _perturb(

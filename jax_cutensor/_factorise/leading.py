@@ -42,7 +42,7 @@ class Part(NamedTuple):
       kept: how many of the values it keeps, if not all.
       truncation: the keywords by which it drops more of them.
       lengths: the true length of each side's vectors, if the matrix is padded.
-      replaces_jax: whether it wrote JAX's routine, and so expects JAX's accuracy.
+      replaces_jax: whether it called JAX's routine, and so expects JAX's accuracy.
     """
 
     kept: Array | None = None

@@ -16,6 +16,8 @@ _NOISE_IN_EPS = 16
 _SPLITTING_POWER = 0.8
 # A gradient counts as right up to a relative error of eps to this power.
 _TOLERANCE_POWER = 1 / 3
+# A higher derivative counts as right up to a relative error of eps to this power.
+_HIGHER_TOLERANCE_POWER = 1 / 4
 # A matrix is scaled by at most this share of its type's range of exponents.
 _SCALING_REACH = 0.8
 
@@ -23,6 +25,11 @@ _SCALING_REACH = 0.8
 def tolerance(x: Array) -> float:
     """The relative error up to which a gradient counts as right."""
     return float(epsilon(x) ** _TOLERANCE_POWER)
+
+
+def higher_tolerance(x: Array) -> float:
+    """The same for a higher derivative."""
+    return float(epsilon(x) ** _HIGHER_TOLERANCE_POWER)
 
 
 def relative_resolution(x: Any) -> float:

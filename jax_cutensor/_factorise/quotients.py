@@ -15,7 +15,13 @@ from jax import Array, lax
 
 from jax_cutensor._algorithms.solvers.batches import epsilon
 from jax_cutensor._factorise import guards, linear, rule
-from jax_cutensor._factorise.numerics import nan_if, reciprocal, resolution, tolerance
+from jax_cutensor._factorise.numerics import (
+    higher_tolerance,
+    nan_if,
+    reciprocal,
+    resolution,
+    tolerance,
+)
 
 # A numerator is taken for rounding error up to this many times the estimate of that.
 _MARGIN = 16
@@ -28,8 +34,6 @@ _LENGTH_IN_ENTRIES = 3
 # gradient is exact.
 _TRUNCATED_TOLERANCE = 2e-4
 _TRUNCATED_NOISE_IN_EPS = 256
-# A higher derivative counts as right up to a relative error of eps to this power.
-_HIGHER_TOLERANCE_POWER = 1 / 4
 
 
 class Cut(NamedTuple):
@@ -39,8 +43,8 @@ class Cut(NamedTuple):
       is_kept: which of them it keeps.
       is_zero: which cannot be told from zero.
       is_whole: whether it keeps every value that the matrix has.
-      replaces_jax: whether the caller wrote JAX's routine. A first derivative then
-        keeps an inaccurate term, as JAX's does, and is NaN only if it loses one.
+      replaces_jax: whether the caller asked for JAX's routine. A first derivative then
+        keeps an inaccurate term, as JAX's does, and a forward pass may give NaN.
     """
 
     is_kept: Array
@@ -199,7 +203,9 @@ class Pairs:
     def forward_guard(
         self, block: Array, turns: Array, numerators: Array, block_change: Array
     ) -> Array:
-        """A row to add to each side's change, which makes wrong derivatives NaN.
+        """A row of zeros to add to each side's change, for its higher derivatives.
+
+        In place of JAX's routine, it is NaN in the columns that have lost a term.
 
         Args:
           block: as it is before it turns.
@@ -246,6 +252,10 @@ class Pairs:
         may_cancel &= self.is_safe | are_resolved
         risks = jnp.where(may_cancel, self._risks(turns), 0)
         is_missed = is_dropped & turns & are_told_apart
+        if self.purpose is Purpose.FACTORS:
+            # The block of the zeros need not stay Hermitian, as the other pairs assume.
+            beside_zeros = are_told_apart & cut.is_zero & ~cut.is_zero[:, None]
+            is_missed |= is_dropped & cut.are_zeros & beside_zeros.any()
         forward_risks = jnp.where(are_resolved, risks, 0)
         forward_risks = jnp.where(is_missed, 1 / tolerance(risks), forward_risks)
         doubts = guards.Doubts(is_lost, cut.is_kept, forward_risks, risks)
@@ -263,12 +273,12 @@ class Pairs:
         gains = largest * inverses * jnp.where(turns, self.sizes * inverses, 1)
         # Where a gap is not safe, two passes may also drop different terms.
         gains *= jnp.where(self.is_safe, 1, _MARGIN)
-        risks: Array = eps ** (1 - _HIGHER_TOLERANCE_POWER) * gains
+        risks: Array = eps / higher_tolerance(gains) * gains
         return risks
 
     def _are_close(self) -> Array:
         """Which pairs cancel too much for a third derivative."""
-        least = epsilon(self.gaps) ** ((1 - _HIGHER_TOLERANCE_POWER) / 3)
+        least = (epsilon(self.gaps) / higher_tolerance(self.gaps)) ** (1 / 3)
         are_close: Array = self.gaps < least * self.sizes
         return are_close
 

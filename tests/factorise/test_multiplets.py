@@ -317,6 +317,39 @@ def test_a_mixed_derivative_that_moves_and_turns_a_close_pair_is_right_or_nan():
             assert found == pytest.approx(-0.25, 1e-3), gap
 
 
+@pytest.mark.covering
+@pytest.mark.parametrize("outer", MODES)
+@pytest.mark.parametrize("inner", MODES)
+@pytest.mark.any_jax
+def test_a_second_derivative_beside_a_cut_through_equal_values(outer, inner):
+    def loss(t, matrix, change, routine=lambda x: svd("ab->ax,xb", x, 3)):
+        return routine(matrix + t * change)[0][0, 0] ** 2
+
+    second, any_change = jax.jit(MODES[outer](MODES[inner](loss))), random((6, 5))
+    for rest in [0, 0, 0], [0.2, 0.2, 0.1], [0.2 + 1e-13, 0.2, 0.1]:
+        matrix = with_singular_values([1, 0.5, *rest], (6, 5))
+        assert np.isnan(second(0.0, matrix, any_change))
+    # These changes keep the rank, or cross a gap that is wide enough.
+    for rest, change in ([0, 0, 0], None), ([0.2 + 1e-7, 0.2, 0.1], any_change):
+        matrix = with_singular_values([1, 0.5, *rest], (6, 5))
+        change = random((6, 6)) @ matrix if change is None else change
+        nearby = [loss(t, matrix, change, np.linalg.svd) for t in (-1e-4, 0, 1e-4)]
+        expected = np.diff(nearby, 2)[0] / 1e-8
+        assert second(0.0, matrix, change) == pytest.approx(expected, 1e-4)
+
+
+@pytest.mark.any_jax
+def test_absorbing_zeros_follows_a_second_change_only_if_the_loss_ignores_the_basis():
+    def losses(t):
+        u, _, vh = svd("ab->ax,xb", matrix + t * change, absorb="right")
+        return jnp.stack([jnp.sum((u @ vh) ** 2) / 2, u[0, 0] ** 2])
+
+    matrix, change = with_singular_values([1, 0.5, 0, 0], (4, 4)), random((4, 4))
+    of_product, of_vector = jax.jit(jax.hessian(losses))(0.0)
+    assert of_product == pytest.approx(np.sum(change**2))
+    assert np.isnan(of_vector)
+
+
 @pytest.mark.any_jax
 def test_a_third_derivative_near_a_multiplet_is_right_or_nan():
     def loss(t, matrix):
