@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -263,6 +264,11 @@ def compilation_cache(folder):
         "JAX_COMPILATION_CACHE_DIR": str(folder),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
+
+
+def eventually(condition):
+    """JAX's threads may hold a program for a moment after its results are ready."""
+    return any(condition() or time.sleep(0.05) for _ in range(100))
 
 
 def run_python(code, *flags, cwd=ROOT, **environment):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jax_cutensor import _shim, contract, options
-from tests.helpers import assert_close, operands, reference, run_python
+from tests.helpers import assert_close, eventually, operands, reference, run_python
 from tests.stand_in import make_plans
 
 _fresh_extent = itertools.count(101)
@@ -154,7 +154,7 @@ def test_an_executable_keeps_its_evicted_plan_until_it_dies(imitation):
     del product
     jax.clear_caches()
     gc.collect()
-    assert imitation.LivePlans() == cached
+    assert eventually(lambda: imitation.LivePlans() == cached)
 
 
 @pytest.mark.parametrize("function", ["cutensorCreatePlan", "cutensorContract"])

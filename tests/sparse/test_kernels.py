@@ -20,7 +20,7 @@ from jax_cutensor.sparse import BlockSparse, _algorithms
 from jax_cutensor.sparse._algorithms import kernels as block_kernels
 from jax_cutensor.sparse._algorithms.launches import OperatorPlan, ProductPlan, SumPlan
 from jax_cutensor.sparse._blocks.problems import SparsePair
-from tests.helpers import CARDS, assert_close, forget, has_cuda_graph
+from tests.helpers import CARDS, assert_close, eventually, forget, has_cuda_graph
 from tests.sparse.blocks import (
     COMPLEX,
     REAL,
@@ -127,7 +127,7 @@ def test_a_table_is_freed_with_its_program(imitation):
         product = jax.jit(functools.partial(sparse.contract, "ik,ka"))
         jax.block_until_ready(product(*tensors("ik,ka", density=1)))
     assert imitation.LiveAllocations() == before + 1
-    assert live() == before
+    assert eventually(lambda: live() == before)
 
 
 def test_the_tuner_times_a_kernel_and_restores_its_plan(imitation, monkeypatch):
