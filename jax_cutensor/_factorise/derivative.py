@@ -64,7 +64,9 @@ def factors(
         block, vectors = turning.plainly(block, vectors, may_turn)
     elif len(vectors) == 2:
         if lengths or max(matrix.shape) > len(block):
-            block, vectors = turning.leave_span(matrix, block, vectors, cut)
+            # A padded matrix may truly be square, with nothing beyond the span.
+            thin = cut._replace(is_whole=cut.is_whole & (sides[0] != sides[1]))
+            block, vectors = turning.leave_span(matrix, block, vectors, thin)
         purpose = Purpose.FACTORS if is_one_sided else Purpose.SINGULAR_VECTORS
         block, vectors = turning.oppositely(block, vectors, cut, purpose)
     if not powers:
@@ -109,27 +111,31 @@ def _lifts(
 
 
 def _follow(
-    problem: Eigenproblem, matrix: Array, known: Known, cut: Cut, may_sever: Array
+    problem: Eigenproblem, matrix: Array, known: Known, cut: Cut, is_guarded: Array
 ) -> tuple[Array, _Sides]:
-    """The first stage, which gives the block and the vectors."""
+    """The first stage, which gives the block and the vectors.
+
+    Args:
+      is_guarded: whether `severing.py` looks at the changes.
+    """
 
     def function(matrix: Array, known: Known, cut: Cut, _: Array) -> Any:
         values, sides = known.spectrum.first(len(cut.is_kept))
         return jnp.diag(values.astype(matrix.dtype)), sides
 
     def changes(
-        matrix: Array, change: Array, known: Known, cut: Cut, may_sever: Array
+        matrix: Array, change: Array, known: Known, cut: Cut, is_guarded: Array
     ) -> Any:
-        block, sides = results = _follow(problem, matrix, known, cut, may_sever)
+        block, sides = results = _follow(problem, matrix, known, cut, is_guarded)
         pushed, moved = _perturb(problem, matrix, change, block, sides, known, cut)
-        setting = severing.Setting(known.spectrum, cut, may_sever)
+        setting = severing.Setting(known.spectrum, cut, is_guarded)
         return results, (
             pushed,
             severing.guarded(problem, matrix, setting, [change, *moved]),
         )
 
     found: tuple[Array, _Sides] = rule.call(
-        function, changes, matrix, known, cut, may_sever
+        function, changes, matrix, known, cut, is_guarded
     )
     return found
 

@@ -321,7 +321,7 @@ class Columns:
         is_modest = (sizes <= _MODEST * evidence.scale * values) & (values > 0)
         errors = jnp.where(self.exists & (values == 0), abs(evidence.slopes), 0)
         taint = evidence.taint(jnp.zeros_like(values), jnp.diag(errors), values)
-        return self.exists & is_modest, taint
+        return self.exists & is_modest & (sizes > 0), taint
 
 
 def _larger_of_each_pair(x: Array) -> Array:

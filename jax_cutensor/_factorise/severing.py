@@ -4,6 +4,9 @@ The first stage leaves out what couples a kept vector to a discarded one of equa
 and an SVD cannot follow a change that raises its rank. The other vectors need no such
 term in their first derivatives, but they do in their second. As in `guards.py`, zeros
 are added to the first, whose own derivatives look at the changes.
+
+The matrix is among the constants of each map here. JAX then differentiates the map, and
+does not apply it to a path's curvature, which seems to sever even if the path does not.
 """
 
 from typing import Any, NamedTuple
@@ -19,11 +22,11 @@ from jax_cutensor._factorise.quotients import Cut
 
 
 class Setting(NamedTuple):
-    """All that was found, how it is cut, and whether a lost term would matter."""
+    """All that was found, how it is cut, and whether the guard is needed."""
 
     spectrum: Spectrum
     cut: Cut
-    matters: Array
+    is_needed: Array
 
 
 def guarded(
@@ -40,14 +43,14 @@ def guarded(
         matrix, setting = constants
         if not (reads := [x.any() for x in cotangents if x is not None]):
             return [None, *cotangents]
-        setting = setting._replace(matters=setting.matters & jnp.stack(reads).any())
+        setting = setting._replace(is_needed=setting.is_needed & jnp.stack(reads).any())
         return [_of_gradient(problem, matrix, setting), *cotangents]
 
     return linear.call(forward, backward, (matrix, setting), changes)
 
 
 def _severs(problem: Eigenproblem, setting: Setting, change: Array) -> Array:
-    spectrum, cut, matters = setting
+    spectrum, cut, is_needed = setting
     values, sides = spectrum.first(len(cut.is_kept))
     pushed = problem.apply(change, problem.join(sides))
     components = problem.components(spectrum, pushed)
@@ -59,7 +62,9 @@ def _severs(problem: Eigenproblem, setting: Setting, change: Array) -> Array:
     beyond = times(pushed - problem.combine(spectrum, components), abs(values) <= least)
     lost = jnp.concatenate([times(components, is_equal & ~is_followed), beyond])
     largest = abs(times(lost, cut.is_kept)).max()
-    return matters & (largest > higher_tolerance(change) * abs(change).max())
+    # A change that cancels, as a normalised matrix's scale does, is wholly noise.
+    noise = jnp.maximum(higher_tolerance(change) * abs(change).max(), least)
+    return is_needed & (largest > noise)
 
 
 def _of_change(
@@ -68,25 +73,24 @@ def _of_change(
     """A zero, whose derivative is NaN if its own change or the first one severs."""
 
     def forward(constants: Any, changes: Any) -> linear.Vectors:
-        (setting, is_severed), (change,) = constants, changes
+        (_, setting, is_severed), (change,) = constants, changes
         if change is None:
             return [None]
         is_severed |= _severs(problem, setting, change)
         return [rule.unknown(0, change[0, 0], is_severed)]
 
     def backward(constants: Any, cotangents: Any) -> linear.Vectors:
-        (_, is_severed), (cotangent,) = constants, cotangents
+        (matrix, _, is_severed), (cotangent,) = constants, cotangents
         if cotangent is None:
             return [None]
         zero = rule.unknown(0, cotangent, is_severed & (cotangent != 0))
-        return [jnp.broadcast_to(zero, shape)]
+        return [jnp.broadcast_to(zero, matrix.shape)]
 
     def changes(matrix: Array, change: Array, setting: Setting, first: Array) -> Any:
-        constants = setting, _severs(problem, setting, first)
+        constants = matrix, setting, _severs(problem, setting, first)
         (found,) = linear.call(forward, backward, constants, [change])
         return _of_change(problem, matrix, setting, first), found
 
-    shape = matrix.shape
     return rule.call(
         lambda x, *_: jnp.zeros_like(x[0, 0]), changes, matrix, setting, first
     )
@@ -95,15 +99,15 @@ def _of_change(
 def _of_gradient(problem: Eigenproblem, matrix: Array, setting: Setting) -> Array:
     """Zeros like the matrix, whose derivative is NaN along a change that severs."""
 
-    def either_way(setting: Setting, vectors: Any) -> linear.Vectors:
+    def either_way(constants: Any, vectors: Any) -> linear.Vectors:
         # In a second reverse pass, the gradient's cotangent is the matrix's change.
-        (change,) = vectors
+        (_, setting), (change,) = constants, vectors
         if change is None:
             return [None]
         return [rule.unknown(0, change, _severs(problem, setting, change))]
 
     def changes(matrix: Array, change: Array, setting: Setting) -> Any:
-        (found,) = linear.call(either_way, either_way, setting, [change])
+        (found,) = linear.call(either_way, either_way, (matrix, setting), [change])
         return _of_gradient(problem, matrix, setting), found
 
     return rule.call(lambda x, _: jnp.zeros_like(x), changes, matrix, setting)

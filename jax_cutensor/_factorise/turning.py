@@ -181,7 +181,9 @@ def leave_span(matrix: Array, block: Array, sides: _Sides, cut: Cut) -> _Stage:
         is_trusted, taint = columns.backward(
             forces, quotients.Evidence(block, sides, cut, others)
         )
-        return [times(divided(forces, block, is_trusted), taint), *others]
+        # A quotient of two rounding errors has a value, but no derivative.
+        zeros = rule.unknown(1, block[0], is_trusted)
+        return [times(divided(forces, block, is_trusted), taint) + zeros, *others]
 
     same: _Stage = rule.call(lambda x, _: x[1:], changes, (matrix, block, sides), cut)
     return same

@@ -351,6 +351,48 @@ def test_absorbing_zeros_follows_a_second_change_only_if_the_loss_ignores_the_ba
 
 
 @pytest.mark.any_jax
+def test_a_scale_that_cancels_and_a_curved_path_do_not_raise_the_rank():
+    def derivatives(truncate):
+        def loss(scale, t):
+            moved = scale * (np.eye(4) + t * left) @ matrix @ (np.eye(4) + t * right)
+            return truncate(moved / jnp.linalg.norm(moved))[0, 0] ** 2
+
+        return jax.jit(jax.jacfwd(jax.jacfwd(jax.grad(loss, 1), (0, 1)), 1))(1.3, 0.0)
+
+    matrix = with_singular_values([1, 0.5, 0, 0], (4, 4))
+    left, right = random((2, 4, 4))
+    found = derivatives(functools.partial(rebuilt, rank=3, absorb="right"))
+    assert_close(found, derivatives(lambda x: x), 1e-9)
+
+
+@pytest.mark.any_jax
+def test_a_second_derivative_of_a_thin_svd_of_low_rank_is_right_or_nan():
+    def losses(t, routine=lambda x: svd("ab->ax,xb", x)):
+        u, s, vh = routine(matrix + t * random((6, 6)) @ matrix)
+        return jnp.stack([u[0, 0] ** 2, ((u * s) @ vh)[0, 0] ** 2])
+
+    matrix = with_singular_values([1, 0.5, 0.2, 0], (6, 4))
+    thin = functools.partial(np.linalg.svd, full_matrices=False)
+    expected = np.diff([losses(t, thin) for t in (-1e-4, 0, 1e-4)], 2, 0)[0] / 1e-8
+    of_vector, of_product = jax.jit(jax.hessian(losses))(0.0)
+    assert of_vector == pytest.approx(expected[0], 1e-4)
+    assert np.isnan(of_product) or of_product == pytest.approx(expected[1], 1e-4)
+
+
+@pytest.mark.any_jax
+def test_square_sectors_follow_a_second_change_that_raises_their_rank():
+    def loss(t):
+        tensor = sparse.symmetric(matrix + t * change, (leg, leg.dual()))
+        u, _, vh = sparse.svd("ab->ax,xb", tensor, absorb="right")
+        return jnp.sum((u.todense() @ vh.todense() - 1) ** 2) / 2
+
+    leg, blocks = sparse.Leg([0, 1], [4, 3]), [random((n, n)) for n in (4, 3)]
+    change = scipy.linalg.block_diag(*blocks)
+    matrix = scipy.linalg.block_diag(*(np.outer(x[0], x[1]) for x in blocks))
+    assert jax.jit(jax.hessian(loss))(0.0) == pytest.approx(np.sum(change**2))
+
+
+@pytest.mark.any_jax
 def test_a_third_derivative_near_a_multiplet_is_right_or_nan():
     def loss(t, matrix):
         return jnp.sum(rebuilt(matrix + t * change, None, "left") ** 3) / 6
