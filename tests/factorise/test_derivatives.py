@@ -138,10 +138,13 @@ def test_small_gaps_and_small_values_agree_with_the_full_factorisation_s_derivat
     [0 * PLACES, 1 + 0 * PLACES, 1.0 * (PLACES < 3), np.ceil(PLACES / 4) ** -3],
     ids=["zero", "isometry", "low rank", "multiplet across the cut"],
 )
-def test_derivatives_are_modest_even_where_none_exists(values):
+def test_where_no_derivative_exists_the_first_is_modest_and_the_second_nan(values):
     matrix = with_singular_values(values, SHAPE, "complex128")
     results = iterated()(matrix, random(SHAPE, "complex128") / SHAPE[0])
-    assert all(abs(x).max() < 1e6 for x in jax.tree.leaves(results))
+    *firsts, second = jax.tree.leaves(results)
+    # On a CPU, JAX's `max` of a large array ignores NaNs.
+    assert all(np.abs(x).max() < 1e6 for x in firsts)
+    assert np.isnan(second).all()
 
 
 @pytest.mark.any_jax

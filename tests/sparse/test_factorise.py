@@ -175,7 +175,7 @@ def test_the_vectors_of_zero_values_stay_orthogonal_to_the_others(name):
         return [side.todense().T @ side.todense() for side in sides]
 
     for found in jax.jvp(overlaps, (tensor,), (change,))[1]:
-        assert abs(found).max() < 1e-8
+        assert np.abs(found).max() < 1e-8
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
